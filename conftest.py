@@ -1,0 +1,28 @@
+"""Settings shared by the tests and the doctests."""
+
+from pathlib import Path
+
+import jax
+import matplotlib
+import pytest
+from hypothesis import settings
+
+matplotlib.use("Agg")
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["float32", "float64"])
+def precision(request):
+    """Run the test in both float widths."""
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of live executables exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,141 @@
+"""The β- and γ-losses: robust losses built on a power of the density."""
+
+from abc import abstractmethod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_gvi.losses.base import Loss, RowLosses
+from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
+from numpyro_gvi.numerics import box_cox, expm1, log_mean_exp
+from numpyro_gvi.pytree import number
+from numpyro_gvi.tracing.observations import Observation
+
+# A row whose weight is below exp(-80) adds nothing in float32, but its gradient can be 0 * inf.
+_NEGLIGIBLE = -80.0
+
+
+class DensityPowerLoss(Loss):
+    """What the β- and γ-losses share.
+
+    The unit is divided out inside the exponentials, so data of any magnitude keeps its precision.
+    The additive constant is the one that makes the value tend to ``-log p`` as the power goes to 0.
+    """
+
+    redescends = True
+    has_unit = True
+
+    @property
+    @abstractmethod
+    def power(self) -> Any:
+        """β or γ."""
+
+    @abstractmethod
+    def _log_row_unit(self, log_integral: Array) -> Array:
+        """The log of each row's natural unit."""
+
+    @abstractmethod
+    def _combine(self, log_density: Array, log_integral: Array, log_unit: Any) -> Array:
+        """The loss in the given unit, from a log-density that is already in that unit."""
+
+    def estimator(self, observation: Observation) -> str:
+        return f"power integral: {power_integral_route(observation.distribution, observation.name)}"
+
+    def pointwise(self, observation: Observation, rng_key: Array) -> Array:
+        return self._unweighted(observation, rng_key, 0.0).values
+
+    def evaluate(self, observation: Observation, rng_key: Array, log_unit: Any = 0.0) -> RowLosses:
+        rows = self._unweighted(observation, rng_key, log_unit)
+        return rows._replace(values=self.row_weights(observation) * rows.values)
+
+    def _unweighted(self, observation: Observation, rng_key: Array, log_unit: Any) -> RowLosses:
+        power = self.power
+        log_integral = log_power_integral(observation.distribution, power, rng_key)
+        log_integral = jnp.broadcast_to(log_integral, observation.shape)
+        log_relative = jax.lax.stop_gradient(power * observation.log_prob() - log_integral)
+        far = log_relative < _NEGLIGIBLE
+        log_density = jnp.where(far, -jnp.inf, observation.only(~far).log_prob())
+        shift = log_unit / jnp.where(power == 0, 1.0, power)
+        values = self._combine(log_density - shift, log_integral, log_unit) - shift
+        unit = log_mean_exp(jax.lax.stop_gradient(self._log_row_unit(log_integral)), where=observation.mask)
+        return RowLosses(values, unit, log_relative)
+
+
+class BetaLoss(DensityPowerLoss):
+    """The density-power loss ``-p^β / β + I / (1 + β)``, with ``I = ∫ p^(1+β)``, plus a constant.
+
+    A row of low density has little pull on the fit. β = 0 is the log-loss; the GVI papers' β is ours + 1.
+
+    Parameters
+    ----------
+    beta
+        0 or more. 0.1 to 0.5 is usual: more is more robust, and less efficient on clean data.
+    weight
+        ``"auto"`` is ``1 / mean I``, which makes the posterior free of the data's units.
+        ``1.0`` gives the papers' loss. An array gives a weight to each row.
+
+    References
+    ----------
+    Basu, Harris, Hjort and Jones (1998), Robust and efficient estimation by minimising a density
+    power divergence.
+
+    Examples
+    --------
+    >>> BetaLoss(0.5)
+    BetaLoss(beta=0.5, weight='auto')
+    """
+
+    def __init__(self, beta: Any, weight: Any = "auto") -> None:
+        super().__init__(weight)
+        self.beta = number(beta, "beta (0 is the log-loss)", at_least=0.0)
+
+    @property
+    def power(self) -> Any:
+        return self.beta
+
+    def _log_row_unit(self, log_integral: Array) -> Array:
+        return log_integral
+
+    def _combine(self, log_density: Array, log_integral: Array, log_unit: Any) -> Array:
+        return -box_cox(log_density, self.beta) + expm1(log_integral - log_unit) / (1 + self.beta)
+
+
+class GammaLoss(DensityPowerLoss):
+    """The γ-loss ``-p^γ / (γ I^(γ/(1+γ)))``, with ``I = ∫ p^(1+γ)``, plus a constant.
+
+    Unlike the β-loss, it does not inflate a scale when many rows are outliers. γ = 0 is the log-loss;
+    the GVI papers' γ is ours + 1.
+
+    Parameters
+    ----------
+    gamma
+        0 or more. 0.1 to 0.5 is usual.
+    weight
+        ``"auto"`` is ``1 / mean I^(1/(1+γ))``, which makes the posterior free of the data's units.
+        A number or an array by row is used as it is.
+
+    References
+    ----------
+    Fujisawa and Eguchi (2008), Robust parameter estimation with a small bias against heavy contamination.
+
+    Examples
+    --------
+    >>> GammaLoss(0.25, weight=1.0)
+    GammaLoss(gamma=0.25, weight=1)
+    """
+
+    def __init__(self, gamma: Any, weight: Any = "auto") -> None:
+        super().__init__(weight)
+        self.gamma = number(gamma, "gamma (0 is the log-loss)", at_least=0.0)
+
+    @property
+    def power(self) -> Any:
+        return self.gamma
+
+    def _log_row_unit(self, log_integral: Array) -> Array:
+        return log_integral / (1 + self.gamma)
+
+    def _combine(self, log_density: Array, log_integral: Array, log_unit: Any) -> Array:
+        return -box_cox(log_density - log_integral / (1 + self.gamma), self.gamma)

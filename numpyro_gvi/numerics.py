@@ -1,0 +1,34 @@
+"""Small functions that keep their precision in float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@jax.custom_jvp
+def expm1(x: Array) -> Array:
+    """``exp(x) - 1``. JAX's own derivative is ``result + 1``, which cancels for very negative x."""
+    return jnp.expm1(x)
+
+
+expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
+
+
+def box_cox(log_x: Array, power: Any) -> Array:
+    """``(x^power - 1) / power``, which is ``log x`` at power 0."""
+    zero = power == 0
+    safe = jnp.where(zero, 1.0, power)
+    return jnp.where(zero, log_x, expm1(jnp.where(zero, 0.0, safe * log_x)) / safe)
+
+
+def log_mean_exp(x: Array, axis: int | None = None, where: Any = True) -> Array:
+    """``log(mean(exp(x)))`` over the entries that ``where`` selects; 0 if there is none."""
+    where = jnp.broadcast_to(where, x.shape)
+    x = jnp.where(where, x, -jnp.inf)
+    top = jax.lax.stop_gradient(jnp.max(x, axis, keepdims=True))
+    top = jnp.where(jnp.isfinite(top), top, 0.0)
+    count = jnp.sum(where, axis)
+    mean = jnp.sum(jnp.exp(x - top), axis) / jnp.maximum(count, 1)
+    return jnp.squeeze(top, axis) + jnp.log(jnp.where(count > 0, mean, 1.0))

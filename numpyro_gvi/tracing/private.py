@@ -1,0 +1,27 @@
+"""Every private or undocumented name of NumPyro that the package touches. Each has a test."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numpyro.distributions import MaskedDistribution
+from numpyro.ops.provenance import eval_provenance
+
+
+def mask_of(distribution: MaskedDistribution) -> Any:
+    """The mask: a Python bool, or a boolean array of the batch shape."""
+    return distribution._mask
+
+
+def provenance(fn: Callable[..., Any], **inputs: Any) -> Any:
+    """For each leaf of ``fn(**inputs)``, the set of the inputs' names on which it depends."""
+    return eval_provenance(fn, **inputs)
+
+
+def scan_index(site: dict[str, Any]) -> Any:
+    """The current step of the enclosing ``scan``, or None outside one."""
+    return site["infer"].get("_scan_current_index")
+
+
+def is_finished_scan_site(message: dict[str, Any]) -> bool:
+    """Whether a message replays a site that ``scan`` has already run."""
+    return message.get("_control_flow_done", False)

@@ -1,0 +1,65 @@
+"""Looking through NumPyro's distribution wrappers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+from numpyro_gvi.tracing.private import mask_of
+
+WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+
+
+def innermost(distribution: dist.Distribution) -> dist.Distribution:
+    """The distribution under any ``expand``, ``to_event`` and ``mask``."""
+    while isinstance(distribution, WRAPPERS):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def split_mask(distribution: dist.Distribution) -> tuple[dist.Distribution, Any]:
+    """Take off the masks that cover whole events. A mask inside an event stays in place."""
+    if isinstance(distribution, dist.MaskedDistribution):
+        bare, inner = split_mask(distribution.base_dist)
+        return bare, mask_of(distribution) & inner
+    if isinstance(distribution, dist.ExpandedDistribution):
+        bare, mask = split_mask(distribution.base_dist)
+        return bare.expand(distribution.batch_shape), mask
+    return distribution, True
+
+
+def element_mask(distribution: dist.Distribution) -> Any:
+    """All masks together, broadcastable to the batch of the innermost distribution."""
+    mask: Any = True
+    while isinstance(distribution, WRAPPERS):
+        if isinstance(distribution, dist.MaskedDistribution):
+            mask = mask & mask_of(distribution)
+        distribution = distribution.base_dist
+    return mask
+
+
+def over_event(per_row: Any, event_dim: int) -> Array:
+    """Append axes, so that one value per row broadcasts against the rows' events."""
+    return jnp.reshape(per_row, jnp.shape(per_row) + (1,) * event_dim)
+
+
+def typical_value(distribution: dist.Distribution) -> Array:
+    """A point of the support where the density is not extreme. It carries no gradient."""
+    bare = innermost(distribution)
+    value = bare.support.feasible_like(jnp.zeros(bare.shape()))
+    if isinstance(bare, dist.Cauchy | dist.StudentT):
+        centre = bare.loc
+    elif isinstance(bare, dist.HalfCauchy):
+        centre = bare.scale
+    elif isinstance(bare, dist.LogNormal):
+        centre = jnp.exp(bare.loc)
+    else:
+        try:
+            centre = bare.mean
+        except NotImplementedError:
+            centre = value
+    centre = jnp.broadcast_to(jnp.round(centre) if bare.support.is_discrete else centre, bare.shape())
+    usable = over_event(bare.support(centre), bare.support.event_dim) & jnp.isfinite(centre)
+    return jax.lax.stop_gradient(jnp.broadcast_to(jnp.where(usable, centre, value), distribution.shape()))
