@@ -1,0 +1,83 @@
+"""The Poisson sum, at the price of a polynomial for each row.
+
+``I = exp(-c m) Σ m^(c k) / k!^c`` is a Conway-Maxwell-Poisson normaliser. Its coefficients depend
+on the power alone, so small rates use Horner's rule, and large ones the asymptotic series.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from numpyro_gvi.losses.integrals.route import STABLE_SUM, Route, rule
+from numpyro_gvi.losses.integrals.special import LOG_2PI
+
+# At this rate both the 48 terms and the asymptotic series are good to about 1e-7.
+_SWITCH = 16.0
+_LOG_TERMS = np.array([k * math.log(_SWITCH) - math.lgamma(k + 1) for k in range(48)])
+# Centres the coefficients in float32's range, where they stay up to a power of 10.
+_OFFSET = 6.5
+
+
+@rule(dist.Poisson)
+def _poisson(d: Any) -> Route:
+    return Route(
+        STABLE_SUM,
+        lambda power, _: _log_sum(d.rate, power, 0),
+        log_nonzero_part=lambda power: _log_sum(d.rate, power, 1),
+    )
+
+
+def _log_sum(rate: Any, power: Any, first: int) -> Array:
+    """The sum from the count ``first``, which is 0 or 1."""
+    c = 1.0 + power
+    rate = jnp.asarray(rate, float)
+    rate = jnp.where(rate == 0, jnp.finfo(rate.dtype).tiny, rate)
+    is_small = rate < _SWITCH
+    log_ratio = jnp.log(rate) - math.log(_SWITCH)
+    log_x = c * jnp.where(is_small, log_ratio, 0.0)
+    series = _polynomial(jnp.exp(c * (_LOG_TERMS[first:] - _OFFSET)), jnp.exp(log_x))
+    log_value = jnp.log(jnp.where(is_small, series, _correction(jnp.where(is_small, _SWITCH, rate), c)))
+    normal = -(power * (LOG_2PI + math.log(_SWITCH) + log_ratio) + jnp.log1p(power)) / 2
+    return log_value + jnp.where(is_small, first * log_x + c * (_OFFSET - rate), normal)
+
+
+def _correction(rate: Array, c: Any) -> Array:
+    """The ratio to the Normal's integral (Gaunt, Iyengar, Olde Daalhuis and Simsek, 2019)."""
+    s, w = c * c, 1 / (c * rate)
+    third = (11237 + s * (5 * s - 298)) / 414720
+    fourth = (2482411 + s * (s * (5 * s - 1887) - 241041)) / 39813120
+    return 1 + (s - 1) * w * (1 / 24 + w * ((s + 23) / 1152 + w * (third + w * fourth)))
+
+
+@jax.custom_jvp
+def _polynomial(coefficients: Array, x: Array) -> Array:
+    """``Σ coefficients[k] x^k``. The derivative is another polynomial, so no step is stored."""
+    return _horner(coefficients, x)
+
+
+@jax.jit
+def _horner(coefficients: Array, x: Array) -> Array:
+    total = jnp.zeros_like(x)
+    for coefficient in jnp.unstack(coefficients)[::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _polynomial_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (coefficients, x), (d_coefficients, d_x) = primals, tangents
+    value = _polynomial(coefficients, x)
+    tangent = jnp.zeros_like(value)
+    if not isinstance(d_x, SymbolicZero):
+        tangent += d_x * _polynomial(coefficients[1:] * np.arange(1, len(coefficients)), x)
+    if not isinstance(d_coefficients, SymbolicZero):
+        tangent += _horner(d_coefficients, x)
+    return value, tangent
+
+
+_polynomial.defjvp(_polynomial_jvp, symbolic_zeros=True)
