@@ -1,20 +1,26 @@
 """The β- and γ-losses: robust losses built on a power of the density."""
 
+import math
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from numpyro_gvi.errors import GVIError
 from numpyro_gvi.losses.base import Loss, RowLosses
 from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
+from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
 from numpyro_gvi.numerics import box_cox, expm1, log_mean_exp
 from numpyro_gvi.pytree import number
 from numpyro_gvi.tracing.observations import Observation
+from numpyro_gvi.tracing.wrappers import innermost
 
 # A row whose weight is below exp(-80) adds nothing in float32, but its gradient can be 0 * inf.
 _NEGLIGIBLE = -80.0
+# A lone vector longer than this is taken for a whole data set, as in a Gaussian process.
+_WIDEST_LONE_EVENT = 10
 
 
 class DensityPowerLoss(Loss):
@@ -26,6 +32,8 @@ class DensityPowerLoss(Loss):
 
     redescends = True
     has_unit = True
+    #: What an unbiased estimate of the integral makes of the loss.
+    _when_sampled: ClassVar[str]
 
     @property
     @abstractmethod
@@ -41,7 +49,9 @@ class DensityPowerLoss(Loss):
         """The loss in the given unit, from a log-density that is already in that unit."""
 
     def estimator(self, observation: Observation) -> str:
-        return f"power integral: {power_integral_route(observation.distribution, observation.name)}"
+        route = power_integral_route(observation.distribution, observation.name)
+        _refuse_a_lone_row(observation, type(self).__name__)
+        return f"power integral: {route}" + (f", {self._when_sampled}" if route == SAMPLING else "")
 
     def pointwise(self, observation: Observation, rng_key: Array) -> Array:
         return self._unweighted(observation, rng_key, 0.0).values
@@ -53,14 +63,39 @@ class DensityPowerLoss(Loss):
     def _unweighted(self, observation: Observation, rng_key: Array, log_unit: Any) -> RowLosses:
         power = self.power
         log_integral = log_power_integral(observation.distribution, power, rng_key)
-        log_integral = jnp.broadcast_to(log_integral, observation.shape)
-        log_relative = jax.lax.stop_gradient(power * observation.log_prob() - log_integral)
+        # A divergent row has an infinite loss. Kept out of the arithmetic, it spoils no other row.
+        diverges = jnp.isposinf(log_integral)
+        log_integral = jnp.where(diverges, 0.0, log_integral)
+        log_raised = jnp.where(power == 0, 0.0, power * observation.log_prob())
+        log_relative = jax.lax.stop_gradient(log_raised - log_integral)
         far = log_relative < _NEGLIGIBLE
         log_density = jnp.where(far, -jnp.inf, observation.only(~far).log_prob())
         shift = log_unit / jnp.where(power == 0, 1.0, power)
         values = self._combine(log_density - shift, log_integral, log_unit) - shift
-        unit = log_mean_exp(jax.lax.stop_gradient(self._log_row_unit(log_integral)), where=observation.mask)
-        return RowLosses(values, unit, log_relative)
+        row_units = jnp.broadcast_to(
+            jax.lax.stop_gradient(self._log_row_unit(log_integral)), observation.shape
+        )
+        unit = log_mean_exp(row_units, where=observation.mask & ~diverges)
+        return RowLosses(jnp.where(diverges, jnp.inf, values), unit, log_relative)
+
+
+def _refuse_a_lone_row(observation: Observation, loss: str) -> None:
+    distribution = observation.distribution
+    width = math.prod(distribution.event_shape)
+    if math.prod(observation.shape) > 1 or observation.batches or width <= 1:
+        return
+    bare = innermost(distribution)
+    problem = f"Site {observation.name!r} is one observation of {width} values, so {loss} can discount no row"
+    if bare.event_shape != distribution.event_shape:
+        raise GVIError(
+            f"{problem}: to_event joins them all. Remove to_event from the axis of the rows, and put the "
+            "site in a numpyro.plate over that axis."
+        )
+    if width > _WIDEST_LONE_EVENT:
+        raise GVIError(
+            f"{problem}: it is one {type(bare).__name__}. Observe independent rows with no to_event, given "
+            "a latent that carries any correlation, or give the site LogLoss."
+        )
 
 
 class BetaLoss(DensityPowerLoss):
@@ -86,6 +121,8 @@ class BetaLoss(DensityPowerLoss):
     >>> BetaLoss(0.5)
     BetaLoss(beta=0.5, weight='auto')
     """
+
+    _when_sampled = "unbiased"
 
     def __init__(self, beta: Any, weight: Any = "auto") -> None:
         super().__init__(weight)
@@ -125,6 +162,8 @@ class GammaLoss(DensityPowerLoss):
     >>> GammaLoss(0.25, weight=1.0)
     GammaLoss(gamma=0.25, weight=1)
     """
+
+    _when_sampled = f"with a bias of order 1/{DRAWS}"
 
     def __init__(self, gamma: Any, weight: Any = "auto") -> None:
         super().__init__(weight)

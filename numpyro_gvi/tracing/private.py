@@ -1,9 +1,10 @@
 """Every private or undocumented name of NumPyro that the package touches. Each has a test."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
-from numpyro.distributions import MaskedDistribution
+from numpyro.distributions import Distribution, MaskedDistribution
 from numpyro.ops.provenance import eval_provenance
 
 
@@ -25,3 +26,15 @@ def scan_index(site: dict[str, Any]) -> Any:
 def is_finished_scan_site(message: dict[str, Any]) -> bool:
     """Whether a message replays a site that ``scan`` has already run."""
     return message.get("_control_flow_done", False)
+
+
+def without_validation(part: Any) -> Any:
+    """A copy of a distribution whose ``log_prob``, like that of those inside it, checks no support."""
+    if type(part) in (list, tuple):
+        return type(part)(map(without_validation, part))
+    if not isinstance(part, Distribution):
+        return part
+    unchecked = copy.copy(part)
+    vars(unchecked).update({name: without_validation(value) for name, value in vars(part).items()})
+    unchecked._validate_args = False
+    return unchecked

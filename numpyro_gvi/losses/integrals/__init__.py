@@ -9,12 +9,25 @@ from jax import Array
 from numpyro_gvi.errors import GVIError
 
 # Importing these modules registers their rules.
-from numpyro_gvi.losses.integrals import categories, poisson, scalar_forms, wrapped  # noqa: F401
+from numpyro_gvi.losses.integrals import (  # noqa: F401
+    categories,
+    counts,
+    mixtures,
+    poisson,
+    refusals,
+    scalar_forms,
+    transformed,
+    truncated,
+    vector_forms,
+    wrapped,
+    zeros,
+)
+from numpyro_gvi.losses.integrals.censored import Censored
 from numpyro_gvi.losses.integrals.dispatch import route_of
 from numpyro_gvi.losses.integrals.route import NoRouteError, register_power_integral
 from numpyro_gvi.tracing.wrappers import innermost
 
-__all__ = ["log_power_integral", "power_integral_route", "register_power_integral"]
+__all__ = ["Censored", "log_power_integral", "power_integral_route", "register_power_integral"]
 
 
 def power_integral_route(distribution: dist.Distribution, site: str) -> str:

@@ -8,6 +8,7 @@ from jax import Array
 
 from numpyro_gvi.losses.integrals.dispatch import route_of
 from numpyro_gvi.losses.integrals.route import Route, rule
+from numpyro_gvi.losses.integrals.sampling import sampled_route
 from numpyro_gvi.tracing.private import mask_of
 
 
@@ -30,6 +31,9 @@ def _masked(d: Any) -> Route:
 @rule(dist.Independent)
 def _independent(d: Any) -> Route:
     base = route_of(d.base_dist)
+    if base.is_sampled:
+        # Expanded elements would share one estimate, and a product of those is biased.
+        return sampled_route(d)
 
     def log_integral(power: Any, rng_key: Array) -> Array:
         elements = jnp.broadcast_to(base.log_integral(power, rng_key), d.base_dist.batch_shape)

@@ -1,0 +1,59 @@
+"""Truncated distributions: the base's integral over a window."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import log_ndtr
+
+from numpyro_gvi.losses.integrals.general import integrand_of
+from numpyro_gvi.losses.integrals.knots import TRUNCATIONS
+from numpyro_gvi.losses.integrals.quadrature import log_integral_and_mass
+from numpyro_gvi.losses.integrals.route import CLOSED_FORM, QUADRATURE, Route, rule
+from numpyro_gvi.losses.integrals.scalar_forms import normal
+from numpyro_gvi.tracing.wrappers import innermost
+
+# No Normal mass that a float can hold lies this many standard deviations out.
+_FAR = 1e4
+
+
+def window_route_name(base: dist.Distribution) -> str:
+    """How `log_window_integral_and_mass` works for this base."""
+    return CLOSED_FORM if type(innermost(base)) is dist.Normal else QUADRATURE
+
+
+def log_window_integral_and_mass(
+    base: dist.Distribution, low: Any, high: Any, batch: tuple[int, ...], power: Any
+) -> tuple[Array, Array]:
+    """``log ∫ p^(1+power)`` and ``log ∫ p`` from ``low`` to ``high``, either of which may be infinite."""
+    low, high = jnp.asarray(low, float), jnp.asarray(high, float)
+    if window_route_name(base) == QUADRATURE:
+        return log_integral_and_mass(integrand_of(base, batch)._replace(window=(low, high)), power)
+    bare = innermost(base)
+    low, high = (_standardised(bare, end) for end in (low, high))
+    narrowing = jnp.sqrt(1 + power)
+    log_share = _log_normal_mass(narrowing * low, narrowing * high)
+    return normal(bare, power) + log_share, _log_normal_mass(low, high)
+
+
+def _standardised(base: Any, end: Array) -> Array:
+    is_open = jnp.isinf(end)
+    return jnp.where(is_open, jnp.sign(end) * _FAR, (jnp.where(is_open, 0.0, end) - base.loc) / base.scale)
+
+
+def _log_normal_mass(low: Array, high: Array) -> Array:
+    # Reflect a window in the right tail, where the distribution function rounds to 1.
+    reflect = low + high > 0
+    lower, upper = log_ndtr(jnp.stack([jnp.where(reflect, -high, low), jnp.where(reflect, -low, high)]))
+    return upper + jnp.log(-jnp.expm1(lower - upper))
+
+
+@rule(*TRUNCATIONS)
+def _truncated(d: Any) -> Route:
+    def log_integral(power: Any, _: Array) -> Array:
+        window = getattr(d, "low", -jnp.inf), getattr(d, "high", jnp.inf)
+        log_raised, log_mass = log_window_integral_and_mass(d.base_dist, *window, d.batch_shape, power)
+        return log_raised - (1 + power) * log_mass
+
+    return Route(window_route_name(d.base_dist), log_integral)
