@@ -38,13 +38,17 @@ class RadialKernel(Kernel):
         """The kernel at a squared distance that is measured in bandwidths."""
 
     def __call__(self, x: Array, y: Array) -> Array:
+        return self.profile(jnp.sum(jnp.square(self.scaled_gap(x, y))))
+
+    def scaled_gap(self, x: Array, y: Array) -> Array:
+        """``x - y``, measured in bandwidths."""
         gap = jnp.subtract(x, y)
         if jnp.size(self.bandwidth) not in (1, gap.size):
             raise GVIError(
                 f"The kernel has {jnp.size(self.bandwidth)} bandwidths, but the points have {gap.size} "
                 "coordinates. Give one number, or one for each coordinate."
             )
-        return self.profile(jnp.sum(jnp.square(gap / self.bandwidth)))
+        return gap / self.bandwidth
 
 
 class RBF(RadialKernel):
