@@ -51,7 +51,9 @@ def checked_count(count: Any, at_least: int) -> int:
 
 
 def distance(x: Array, y: Array) -> Array:
-    """The Euclidean distance between two vectors. At a tie its gradient is 0, where a root's is NaN."""
+    """The Euclidean distance between two vectors. Its gradient is finite at a tie."""
+    if x.size == 1:  # No square, which would overflow at a gross outlier.
+        return jnp.abs(x - y).reshape(())
     squared = jnp.sum(jnp.square(x - y))
     return jnp.where(squared == 0, 0.0, jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
 

@@ -1,6 +1,7 @@
 """Sums of the Stein kernel over pairs of rows, in memory that is linear in the rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,8 +10,9 @@ from jax import Array
 
 from numpyro_gvi.kernels import KernelLike, RadialKernel, between
 
-# How many numbers, pairs times coordinates, one block holds.
-_BLOCK_SIZE = 2**21
+# How many numbers, pairs times coordinates, one block holds, and its fewest rows.
+_BLOCK_SIZE = 2**18
+_FEWEST_ROWS = 64
 
 
 class SteinRows(NamedTuple):
@@ -27,23 +29,23 @@ def stein_sums(kernel: KernelLike, rows: SteinRows, pair_weights: Callable[[Arra
     With u the drift, ``h = Σ_c u_c u′_c k + u_c m′_c ∂′_c k + m_c u′_c ∂_c k + m_c m′_c ∂_c ∂′_c k``.
     """
     derivatives = _radial_derivatives if isinstance(kernel, RadialKernel) else _any_derivatives
+    points, taper, drift = (part.T for part in rows)  # The long axis goes last, where it vectorises.
 
     # Recomputing a block in the backward pass is what keeps the gradient's memory linear too.
     @jax.checkpoint
     def one_row(indexed: tuple[Array, SteinRows]) -> Array:
         index, row = indexed
-        value, in_own, in_other, mixed = jax.vmap(lambda y: derivatives(kernel, row.points, y))(rows.points)
+        value, in_own, in_other, mixed = jax.vmap(partial(derivatives, kernel, row.points), 1, -1)(points)
         weights = pair_weights(index)
-        column = weights[:, None]
         # Only the drift depends on the latents. It enters by dot products, so particles share the kernel.
-        along_own_drift = (weights * value) @ rows.drift + jnp.sum(column * in_other * rows.taper, 0)
-        along_other_drift = jnp.vdot(column * in_own * row.taper, rows.drift)
-        constant = jnp.sum(column * mixed * row.taper * rows.taper)
+        along_own_drift = drift @ (weights * value) + jnp.sum(weights * in_other * taper, 1)
+        along_other_drift = jnp.vdot(weights * in_own * row.taper[:, None], drift)
+        constant = row.taper @ jnp.sum(weights * mixed * taper, 1)
         return row.drift @ along_own_drift + along_other_drift + constant
 
     count = len(rows.points)
     with jax.default_matmul_precision("highest"):
-        block = min(count, max(1, _BLOCK_SIZE // rows.points.size))
+        block = min(count, max(_FEWEST_ROWS, _BLOCK_SIZE // rows.points.size))
         return jax.lax.map(one_row, (jnp.arange(count), rows), batch_size=block)
 
 

@@ -104,13 +104,17 @@ def test_positive_data_gives_the_true_rate():
 
 
 @pytest.mark.slow
-def test_sandwich_intervals_cover():
+def test_coverage_of_each_weight():
     # The derivation by hand stands in for the function, which the first test shows it to equal.
     covered = []
-    for x in np.random.default_rng(0).normal(1, 1, (1000, 200)):
+    for x in np.random.default_rng(0).normal(1, 1, (2000, 200)):
         hessian, slope, ratio = location_by_hand(x)
-        covered.append(abs(-slope / hessian - 1) < stats.norm.ppf(0.95) / np.sqrt(ratio / 4 * hessian))
-    assert abs(np.mean(covered) - 0.9) < 4 * np.sqrt(0.09 / 1000)
+        sds = (np.array([min(1, ratio), ratio / 4]) * hessian) ** -0.5
+        covered.append(abs(-slope / hessian - 1) < stats.norm.ppf(0.95) * sds)
+    calibrated, sandwich = np.mean(covered, 0)
+    print(f"90% intervals cover: calibrated {calibrated:.1%}, sandwich {sandwich:.1%}")
+    margin = 4 * np.sqrt(0.09 / 2000)
+    assert calibrated < 0.9 - margin < sandwich < 0.9 + margin
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from scipy import integrate, special, stats
+from scipy import integrate, optimize, special, stats
 
 from numpyro_gvi import ABCLoss, GVIError, Simulator
 from numpyro_gvi.tracing.observations import Observation
@@ -37,7 +37,11 @@ def convolved(error, y):
     [
         ({"tolerance": 0.5}, stats.norm(0, 0.5).pdf),
         ({"tolerance": 0.5, "error_model": "indicator"}, lambda gap: special.expit(10 - 20 * abs(gap))),
-        ({"error_model": lambda x: dist.StudentT(3, x, 0.4)}, stats.t(3, 0, 0.4).pdf),
+        pytest.param(
+            {"error_model": lambda x: dist.StudentT(3, x, 0.4)},
+            stats.t(3, 0, 0.4).pdf,
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["normal", "indicator", "own"],
 )
@@ -46,6 +50,7 @@ def test_error_models_match_their_convolutions(arguments, error, precision):
     assert_matches(loss, lambda scale: dist.Normal(0, scale), 1.8, convolved(error, 1.8))
 
 
+@pytest.mark.slow
 def test_a_sharp_indicator_is_the_acceptance_rate():
     loss = ABCLoss(0.5, "indicator", softness=0.01, num_simulations=MANY)
     assert_matches(loss, dist.Normal, 2.0, lambda loc: np.diff(stats.norm.cdf([1.5, 2.5], loc))[0])
@@ -101,3 +106,22 @@ def test_bad_settings_are_refused(arguments, message):
 
     with pytest.raises(GVIError, match=message):
         jax.eval_shape(loss, jnp.zeros(2))
+
+
+@pytest.mark.slow
+def test_few_simulations_inflate_the_scale():
+    y = stats.norm.ppf((np.arange(200) + 0.5) / 200, scale=np.hypot(1, 0.1))
+
+    def best_scale(count):
+        def total(scale, key):
+            site = Observation.of("y", dist.Normal(0, scale), y)
+            return ABCLoss(0.1, num_simulations=count).pointwise(site, key).sum()
+
+        keys = jax.random.split(KEY, 400)
+        mean = jax.jit(lambda scale: jax.lax.map(lambda key: total(scale, key), keys).mean())
+        return optimize.minimize_scalar(lambda s: float(mean(s)), bounds=(0.5, 3), options={"xatol": 5e-3}).x
+
+    scales = [best_scale(count) for count in (32, 128, 512, 2048)]
+    print("fitted scales:", np.round(scales, 2))
+    assert np.all(np.diff(scales) < 0)
+    assert abs(scales[-1] - 1) < 1 / np.sqrt(2 * len(y))  # the posterior sd

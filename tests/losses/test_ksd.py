@@ -52,7 +52,8 @@ def derivatives(fn):
     ],
 )
 def test_blocks_match_the_definition_to_second_order(kernel, taper, precision, monkeypatch):
-    monkeypatch.setattr(stein, "_BLOCK_SIZE", 3 * Y.size)
+    monkeypatch.setattr(stein, "_BLOCK_SIZE", 0)
+    monkeypatch.setattr(stein, "_FEWEST_ROWS", 3)
     found = derivatives(lambda theta: total(KSDLoss(kernel, taper=taper), theta, Y))
     expected = derivatives(lambda theta: by_definition(kernel, taper or (lambda x: 1.0), theta))
     np.testing.assert_allclose(found, expected, rtol=1e-4 if precision == "float32" else 1e-10)
@@ -79,6 +80,7 @@ def test_the_mean_over_all_minibatches_is_the_whole_loss(weight):
     assert found == pytest.approx(float(expected), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_two_subsampled_plates_are_unbiased():
     y = jnp.asarray(np.random.default_rng(1).normal(size=(3, 4, 2)))
 

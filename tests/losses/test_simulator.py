@@ -77,7 +77,7 @@ def mixture(chance, loc):
         (dist.Uniform, "reparameterised"),
         (mixture, "score function of the density"),
         (dist.VonMises, "score function of the density"),
-        (dist.Beta, "reparameterised"),
+        pytest.param(dist.Beta, "reparameterised", marks=pytest.mark.slow),
         (lambda a, b: Simulator(switched, a, b, jitter=0.01), "score function of the jitter"),
         (lambda a, b: Simulator(doubled, a, jitter=0.01).expand([2]).to_event(1), "of the jitter"),
     ],
