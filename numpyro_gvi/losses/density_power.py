@@ -12,7 +12,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.losses.base import Loss, RowLosses
 from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
 from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
-from numpyro_gvi.numerics import box_cox, expm1, log_mean_exp
+from numpyro_gvi.numerics import box_cox, log_mean_exp
 from numpyro_gvi.pytree import number
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.wrappers import innermost
@@ -66,10 +66,10 @@ class DensityPowerLoss(Loss):
         # A divergent row has an infinite loss. Kept out of the arithmetic, it spoils no other row.
         diverges = jnp.isposinf(log_integral)
         log_integral = jnp.where(diverges, 0.0, log_integral)
-        log_raised = jnp.where(power == 0, 0.0, power * observation.log_prob())
-        log_relative = jax.lax.stop_gradient(log_raised - log_integral)
+        log_density = jax.lax.stop_gradient(observation.log_prob())
+        log_relative = jax.lax.stop_gradient(jnp.where(power == 0, 0.0, power * log_density) - log_integral)
         far = log_relative < _NEGLIGIBLE
-        log_density = jnp.where(far, -jnp.inf, observation.only(~far).log_prob())
+        log_density = jnp.where(far, -jnp.inf, _moving_like(log_density, observation.only(~far).log_prob()))
         shift = log_unit / jnp.where(power == 0, 1.0, power)
         values = self._combine(log_density - shift, log_integral, log_unit) - shift
         row_units = jnp.broadcast_to(
@@ -77,6 +77,15 @@ class DensityPowerLoss(Loss):
         )
         unit = log_mean_exp(row_units, where=observation.mask & ~diverges)
         return RowLosses(jnp.where(diverges, jnp.inf, values), unit, log_relative)
+
+
+@jax.custom_jvp
+def _moving_like(value: Array, twin: Array) -> Array:
+    """``value`` with the derivatives of ``twin``, whose own value then need not be computed."""
+    return value
+
+
+_moving_like.defjvp(lambda primals, tangents: (_moving_like(*primals), tangents[1]))
 
 
 def _refuse_a_lone_row(observation: Observation, loss: str) -> None:
@@ -136,7 +145,7 @@ class BetaLoss(DensityPowerLoss):
         return log_integral
 
     def _combine(self, log_density: Array, log_integral: Array, log_unit: Any) -> Array:
-        return -box_cox(log_density, self.beta) + expm1(log_integral - log_unit) / (1 + self.beta)
+        return -box_cox(log_density, self.beta) + (jnp.exp(log_integral - log_unit) - 1) / (1 + self.beta)
 
 
 class GammaLoss(DensityPowerLoss):

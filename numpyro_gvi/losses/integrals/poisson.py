@@ -17,11 +17,11 @@ from jax.custom_derivatives import SymbolicZero
 from numpyro_gvi.losses.integrals.route import STABLE_SUM, Route, rule
 from numpyro_gvi.losses.integrals.special import LOG_2PI
 
-# At this rate both the 48 terms and the asymptotic series are good to about 1e-7.
-_SWITCH = 16.0
-_LOG_TERMS = np.array([k * math.log(_SWITCH) - math.lgamma(k + 1) for k in range(48)])
-# Centres the coefficients in float32's range, where they stay up to a power of 10.
-_OFFSET = 6.5
+# At this rate both the 32 terms and the asymptotic series are good to a few parts in a million.
+_SWITCH = 10.0
+_LOG_TERMS = np.array([k * math.log(_SWITCH) - math.lgamma(k + 1) for k in range(32)])
+# Centres the coefficients in float32's range, where they stay up to a power of 19.
+_OFFSET = 3.7
 
 
 @rule(dist.Poisson)
@@ -63,10 +63,11 @@ def _polynomial(coefficients: Array, x: Array) -> Array:
 
 @jax.jit
 def _horner(coefficients: Array, x: Array) -> Array:
-    total = jnp.zeros_like(x)
-    for coefficient in jnp.unstack(coefficients)[::-1]:
-        total = total * x + coefficient
-    return total
+    """Two interleaved chains, as the time goes in waiting for the previous step."""
+    chains, square = [jnp.zeros_like(x)] * 2, x * x
+    for k, coefficient in reversed(list(enumerate(jnp.unstack(coefficients)))):
+        chains[k % 2] = chains[k % 2] * square + coefficient
+    return chains[0] + x * chains[1]
 
 
 def _polynomial_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:

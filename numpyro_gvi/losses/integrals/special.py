@@ -10,6 +10,7 @@ from jax import Array
 LOG_2PI = math.log(2 * math.pi)
 
 
+@jax.custom_jvp
 @jax.jit
 def stirling_remainder(x: Any) -> Array:
     """``log Γ(x) - (x - 1/2) log x + x - log(2π) / 2`` for ``x > 0``."""
@@ -23,6 +24,21 @@ def stirling_remainder(x: Any) -> Array:
     steps = (pair + 5) * (pair + 8) * (small + 3) / (small + 6) ** 5
     lift = (small + 0.5) * jnp.log1p(6 / small) - 6 - jnp.log(steps)
     return series + jnp.where(is_small, lift, 0.0)
+
+
+@jax.jit
+def _stirling_slope(x: Array) -> Array:
+    """The derivative by hand, which is a fraction of the size of the automatic one."""
+    is_small = x < 6
+    small = jnp.where(is_small, x, 1.0)
+    w = 1 / jnp.where(is_small, small + 6, x) ** 2
+    series = -w * (1 / 12 - w * (1 / 120 - w * (1 / 252 - w * (1 / 240 - w / 132))))
+    pair = small * (small + 6)
+    steps = (small + 3) * (2 / (pair + 5) + 2 / (pair + 8) + 1 / (pair + 9) + 1 / pair)
+    return series + jnp.where(is_small, jnp.log1p(6 / small) - steps, 0.0)
+
+
+stirling_remainder.defjvps(lambda tangent, _, x: tangent * _stirling_slope(x))
 
 
 def log_gamma_tilt(shape: Any, shift: Any, power: Any) -> Array:
