@@ -57,7 +57,7 @@ JOBS = {"gradient": time_gradient, "closed-form": time_closed_form}
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("rows", type=int, nargs="*", default=[1862, 7449, 14898])
+    parser.add_argument("rows", type=int, nargs="*", default=[1862, 3724, 7449])
     parser.add_argument("--job", choices=JOBS, help="run only this job, in this process")
     options = parser.parse_args()
     for rows in options.rows:
