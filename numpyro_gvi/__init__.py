@@ -1,6 +1,18 @@
 """Generalized Variational Inference for NumPyro."""
 
+from numpyro_gvi.divergences.aggregate import Aggregate
+from numpyro_gvi.divergences.base import Divergence
+from numpyro_gvi.divergences.f_divergence import FDivergence, JensenShannon, ReverseKL, TotalVariation
+from numpyro_gvi.divergences.fisher import Fisher
+from numpyro_gvi.divergences.ipm import IPM
+from numpyro_gvi.divergences.kl import KL, McAllester
+from numpyro_gvi.divergences.mmd import MMD
+from numpyro_gvi.divergences.per_site import PerSite
+from numpyro_gvi.divergences.power import AlphaDivergence, ChiSquared, Hellinger, PowerDivergence
+from numpyro_gvi.divergences.renyi import Renyi
+from numpyro_gvi.divergences.wasserstein import Wasserstein
 from numpyro_gvi.errors import GVIError, GVIWarning
+from numpyro_gvi.gvi import GVI
 from numpyro_gvi.kernels import IMQ, RBF
 from numpyro_gvi.losses.abc import ABCLoss
 from numpyro_gvi.losses.base import Loss
@@ -8,28 +20,53 @@ from numpyro_gvi.losses.crps import CRPSLoss
 from numpyro_gvi.losses.density_power import BetaLoss, GammaLoss
 from numpyro_gvi.losses.gibbs import GibbsLoss
 from numpyro_gvi.losses.hyvarinen import HyvarinenLoss
+from numpyro_gvi.losses.integrals import register_power_integral
 from numpyro_gvi.losses.ksd import KSDLoss, Taper
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.mmd import MMDLoss
 from numpyro_gvi.losses.simulator import Simulator
 from numpyro_gvi.losses.unnormalized import Unnormalized
+from numpyro_gvi.objective import GeneralizedELBO
+from numpyro_gvi.posterior import Posterior
 
 __all__ = [
+    "GVI",
     "IMQ",
+    "IPM",
+    "KL",
+    "MMD",
     "RBF",
     "ABCLoss",
+    "Aggregate",
+    "AlphaDivergence",
     "BetaLoss",
     "CRPSLoss",
+    "ChiSquared",
+    "Divergence",
+    "FDivergence",
+    "Fisher",
     "GVIError",
     "GVIWarning",
     "GammaLoss",
+    "GeneralizedELBO",
     "GibbsLoss",
+    "Hellinger",
     "HyvarinenLoss",
+    "JensenShannon",
     "KSDLoss",
     "LogLoss",
     "Loss",
     "MMDLoss",
+    "McAllester",
+    "PerSite",
+    "Posterior",
+    "PowerDivergence",
+    "Renyi",
+    "ReverseKL",
     "Simulator",
     "Taper",
+    "TotalVariation",
     "Unnormalized",
+    "Wasserstein",
+    "register_power_integral",
 ]

@@ -87,3 +87,10 @@ def number(value: Any, name: str, *, above: float | None = None, at_least: float
     if at_least is not None and value < at_least:
         raise GVIError(f"{name} must be {at_least:g} or more, but it is {value:g}.")
     return float(value)
+
+
+def count(value: Any, name: str) -> int:
+    """Check a number of steps, draws or particles."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value) or value < 1:
+        raise GVIError(f"{name} must be a positive integer, but it is {value!r}.")
+    return int(value)

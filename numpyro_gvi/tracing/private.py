@@ -38,3 +38,8 @@ def without_validation(part: Any) -> Any:
     vars(unchecked).update({name: without_validation(value) for name, value in vars(part).items()})
     unchecked._validate_args = False
     return unchecked
+
+
+def validates(distribution: Distribution) -> bool:
+    """Whether ``log_prob`` checks that its argument is in the support."""
+    return distribution._validate_args

@@ -1,0 +1,1 @@
+"""Checks of a fit, and what it says about the rows."""

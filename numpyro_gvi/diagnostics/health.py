@@ -1,0 +1,152 @@
+"""Signs that a fit, though it has ended, is no answer."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.diagnostics.weights import SiteRows
+from numpyro_gvi.fitting.fitted import Fitted
+from numpyro_gvi.fitting.monitor import moments
+from numpyro_gvi.fitting.slopes import slopes
+from numpyro_gvi.fitting.start import DISCOUNTED, Start
+from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.tracing.data_checks import listed
+
+_SAFE = "KL() and Renyi(0.5) give a usable posterior."
+
+
+class Finding(NamedTuple):
+    text: str
+    #: Whether the fit must not be called converged.
+    stalls: bool = True
+
+
+def findings(fitted: Fitted, rows: dict[str, SiteRows], start_log_sd: Array) -> list[Finding]:
+    """What is wrong with a fit, the likeliest cause first."""
+    found: list[Finding | None] = []
+    if fitted.objective.divergence.needs_checks() and fitted.layout.size:
+        found += _of_divergence(fitted)
+    if fitted.objective.redescends(fitted.layout):
+        vague = None if any(found) else _vague_prior(fitted, np.asarray(start_log_sd), rows)
+        found += [vague] if vague else [_of_site(fitted, name, site) for name, site in rows.items()]
+    return [finding for finding in found if finding]
+
+
+def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
+    loss, site = fitted.losses[name], fitted.layout.observed[name]
+    weights = rows.weights[~np.isnan(rows.weights)].astype(float)
+    if not loss.redescends or not weights.size:
+        return None
+    width, ignored = math.prod(site.event_shape), int(np.sum(weights < DISCOUNTED))
+    effective = weights.sum() ** 2 / max(np.sum(weights**2), 1e-300)
+    if width >= 5 and effective < weights.size / 4:
+        return Finding(
+            f"Each row of {name!r} is an event of {width} values, so about {effective:.0f} of its "
+            f"{weights.size:,} rows take all the weight. Lower the loss's power to about {2 / width:.2g}, or "
+            "observe the values one by one, with no to_event."
+        )
+    if loss.needs_density and not site.is_discrete and width == 1 and _rests_on_ties(rows):
+        return Finding(
+            f"The likelihood of {name!r} has collapsed onto tied values, where {loss!r} has no lower bound. "
+            "Give its scale a prior that keeps away from 0, model the rounding, or use LogLoss."
+        )
+    if ignored > weights.size / 2:
+        return Finding(
+            f"The fit ignores {ignored:,} of the {weights.size:,} rows of {name!r}. Either it began far from the "
+            "data, where a robust loss is flat, or the model or its prior does not suit them. Leave the guide "
+            "out or pass init_params, or lower the loss's power."
+        )
+    return None
+
+
+def _rests_on_ties(rows: SiteRows) -> bool:
+    """Whether the likelihood is far narrower than the finest step in data that has ties."""
+    kept = rows.weights >= DISCOUNTED
+    values = np.broadcast_to(rows.values.reshape(rows.values.shape[: kept.ndim]), kept.shape)
+    distinct = np.unique(values[~np.isnan(rows.weights)])
+    if not kept.any() or len(distinct) == np.sum(~np.isnan(rows.weights)):
+        return False
+    step = np.median(np.diff(distinct)) if len(distinct) > 1 else 1e-3 * max(abs(float(distinct[0])), 1)
+    return bool(np.median(rows.log_density[kept]) > -np.log(0.1 * step))
+
+
+@jax.jit
+def _sd(fitted: Fitted) -> Array:
+    return moments(fitted.program, fitted.data, fitted.setting.params)[1]
+
+
+def _vague_prior(fitted: Fitted, start_log_sd: np.ndarray, rows: dict[str, SiteRows]) -> Finding | None:
+    if not start_log_sd.size or start_log_sd.size > 300:
+        return None
+    widening = np.log(np.asarray(_sd(fitted), float)).mean() - start_log_sd.mean()
+    if not widening > math.log(_WIDENING):
+        return None
+    return Finding(
+        f"The fit left the data and ended at the prior, {math.exp(widening):.0f} times as wide as the minimum "
+        "that it started from. A robust loss gains only so much from each row, and that did not pay for leaving "
+        "priors this vague. Tighten the priors, or lower the loss's power."
+    )
+
+
+_WIDENING = 15
+
+
+def _of_divergence(fitted: Fitted) -> list[Finding | None]:
+    found, divergence = slopes(fitted, fixed_key()), fitted.objective.divergence
+    if not len(found.points):
+        return []
+    # At the optimum of KL, each coordinate's variance times its curvature is 1.
+    curvature = found.curvature(found.loss + found.prior)
+    if curvature.ndim == 1:
+        fullness = curvature * found.sd**2
+    else:
+        fullness = np.sum(curvature * np.atleast_2d(np.cov(found.points.T)), 1)
+    by_site = fitted.layout.unpack(fullness)
+    collapsed = [name for name, values in by_site.items() if abs(values.mean()) < 0.05]
+    # There the loss and the prior also pull equally hard.
+    pull, unbalanced = found.loss.mean(0), (found.loss + found.prior).mean(0)
+    distance = (
+        unbalanced * np.sign(pull) / np.sqrt(np.abs(found.own_curvature(found.loss + found.prior)) + 1e-300)
+    )
+    noise = found.loss.std(0) / np.sqrt(len(found.points) / 2)
+    held = np.flatnonzero((distance > 3) & (np.abs(unbalanced) > 4 * noise))
+    held = held[np.argsort(-distance[held])]
+    return [
+        Finding(
+            f"The posterior of {listed(list(map(repr, collapsed)))} has collapsed nearly to a point, because "
+            f"{divergence!r} charges too little for a narrow guide. Its intervals mean nothing. {_SAFE}"
+        )
+        if collapsed
+        else None,
+        Finding(
+            f"The fit has ignored the data: {divergence!r} holds {listed([fitted.labels[i] for i in held])} up to "
+            f"{distance.max():.0f} standard errors nearer the prior than Bayes' rule would. {_SAFE}"
+        )
+        if held.size
+        else None,
+    ]
+
+
+def rival_minimum(fitted: Fitted, start: Start | None) -> Finding | None:
+    """Another minimum that the start found, and that is nearly as good."""
+    if start is None or len(start.scores) < 2:
+        return None
+    loc, root, minima, scores = (np.asarray(part, float) for part in start)
+    if not np.isfinite(root).all() or not np.isfinite(scores.min()):
+        return None
+    offsets = np.nan_to_num(minima - loc)
+    distances = np.linalg.norm(np.linalg.lstsq(root, offsets.T)[0], axis=0)
+    rivals = np.flatnonzero((distances > 4) & (scores < scores.min() + 2))
+    if not rivals.size:
+        return None
+    rival = rivals[np.argmin(scores[rivals])]
+    where = np.argmax(np.abs(offsets[rival]) / np.linalg.norm(root, axis=1))
+    return Finding(
+        f"Another minimum is nearly as good ({scores[rival] - scores.min():.1f} higher): there "
+        f"{fitted.labels[where]} is {minima[rival, where]:.3g}, not {loc[where]:.3g}, on its unconstrained scale. "
+        "The posterior describes only the best one.",
+        stalls=False,
+    )

@@ -1,0 +1,47 @@
+"""How much each row counts in a fit."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.fitting.fitted import Fitted
+from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.tracing.program import Noise
+
+
+class SiteRows(NamedTuple):
+    """One observed site's rows under the posterior. Masked rows hold NaN."""
+
+    #: Near 1 for a typical row and near 0 for one that the fit ignores.
+    weights: np.ndarray
+    #: The mean log-density, where the loss uses one.
+    log_density: np.ndarray
+    values: np.ndarray
+
+
+@jax.jit
+def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, Array, Array]]:
+    def at_draw(noise: Noise) -> dict[str, tuple[Array, Array]]:
+        found = {}
+        for name, (site, losses) in fitted.rows(fitted.run(noise).model, noise.key).items():
+            loss = fitted.losses[name]
+            log_density = site.log_prob() if loss.needs_density and loss.redescends else jnp.zeros(site.shape)
+            both = losses.log_relative_weights, log_density
+            found[name] = tuple(jnp.where(site.mask, jnp.maximum(part, -1e30), jnp.nan) for part in both)
+        return found
+
+    count = 128 if fitted.layout.rows < 10**4 else 16
+    means = fitted.over_draws(at_draw, jnp.asarray(fixed_key()), count, paired=True, mean=True)
+    sites = fitted.run(fitted.program.centre()).model.observations
+    return {name: (jnp.exp(means[name][0]), means[name][1], sites[name].value) for name in means}
+
+
+def site_rows(fitted: Fitted) -> dict[str, SiteRows]:
+    """The rows of each site that holds data."""
+    observed, found = fitted.layout.observed, jax.device_get(_mean_rows(fitted))
+    return {
+        name: SiteRows(*found[name]) for name in observed if name in found and not observed[name].is_factor
+    }

@@ -1,0 +1,1 @@
+"""Divergences from the guide to the prior: a file for each family."""

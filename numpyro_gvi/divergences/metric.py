@@ -1,0 +1,41 @@
+"""What the divergences that measure distances between points share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_gvi.divergences.base import Divergence
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.gaussians import Gaussian
+from numpyro_gvi.tracing.layout import is_real
+from numpyro_gvi.tracing.pair import Pair
+
+
+class Metric(Divergence):
+    """A divergence that changes under a bijection, so that its space must be chosen."""
+
+    def __init__(self, space: str) -> None:
+        if space not in ("unconstrained", "constrained"):
+            raise GVIError(f'space must be "unconstrained" or "constrained", not {space!r}.')
+        self.space = space
+
+    def moves_points(self, pair: Pair) -> bool:
+        """Whether the chosen space differs from the unconstrained one."""
+        supports = (pair.run.model.sites[name]["fn"].support for name in pair.names)
+        return self.space == "constrained" and not all(map(is_real, supports))
+
+    def in_space(self, pair: Pair, points: Array) -> Array:
+        return jax.vmap(pair.constrain)(points) if self.moves_points(pair) else points
+
+    def gaussians(self, pair: Pair) -> tuple[Gaussian, Gaussian] | None:
+        return None if self.moves_points(pair) else pair.gaussians()
+
+    def route(self, how: str) -> str:
+        return f"{how}, in {self.space} space"
+
+
+def safe_sqrt(square: Any) -> Array:
+    """A square root that is 0, with a finite gradient, at 0 and below."""
+    return jnp.where(square <= 0, 0.0, jnp.sqrt(jnp.where(square <= 0, 1.0, square)))

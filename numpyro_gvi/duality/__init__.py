@@ -1,0 +1,1 @@
+"""The dual game: the adversary, its price and the gap."""

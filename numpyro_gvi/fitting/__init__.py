@@ -1,0 +1,1 @@
+"""Finding the optimum: the start, the compiled loop and the rule that stops it."""

@@ -1,0 +1,152 @@
+"""The state before the first step."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.infer.svi import SVIState
+
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.start import Start, find_start
+from numpyro_gvi.fitting.stepper import RESERVED, Stepper, Tracker
+from numpyro_gvi.fitting.thinning import thinned
+from numpyro_gvi.guides.default import DefaultGuide
+from numpyro_gvi.guides.slots import placed, slots_of
+from numpyro_gvi.keys import fixed_key, stream
+from numpyro_gvi.objective import Objective
+from numpyro_gvi.pytree import is_traced
+from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.program import Params, Program
+
+
+def initial_state(
+    stepper: Stepper, objective: Objective, data: Data, rng_key: Array, given: Params | None, *, search: bool
+) -> tuple[SVIState, Start | None]:
+    """The state, and what the search for a start found, if there was one."""
+    program = stepper.program
+    given = _checked(program, given or {})
+    rng_key, first_key = _split(rng_key)
+    params, mutable = program.initial_values(data, first_key, given)
+    start = None
+    if search and _can_search(program, given):
+        has_own = not isinstance(program.guide, DefaultGuide) and objective.redescends(program.layout)
+        own = _centre(program, data, params | mutable) if has_own else None
+        model, smaller, fewer, share = thinned(program.model, objective, data)
+        start = find_start(model, smaller, fewer, params | mutable, share, own)
+    state = _assembled(stepper, objective, data, params, mutable, given, start, rng_key)
+    if objective.divergence.needs_checks() and not stepper.is_stock:
+        _check_finite(stepper, state, objective, data)
+    return state, start
+
+
+@jax.jit
+def _split(rng_key: Array) -> tuple[Array, Array]:
+    first, second = jax.random.split(rng_key)
+    return first, second
+
+
+def _checked(program: Program, given: Params) -> Params:
+    unknown = [name for name in given if name not in program.param_shapes]
+    if unknown:
+        raise GVIError(f"init_params names {unknown}, but the parameters are {list(program.param_shapes)}.")
+
+    def conform(name: str, value: Any, wanted: Any) -> Any:
+        if np.shape(value) != wanted.shape:
+            raise GVIError(
+                f"init_params gives {name!r} shape {np.shape(value)}, but it has shape {wanted.shape}."
+            )
+        return value if is_traced(value) else np.asarray(value, wanted.dtype)
+
+    return {
+        name: jax.tree.map(
+            lambda wanted, leaf, name=name: conform(name, leaf, wanted), program.param_shapes[name], value
+        )
+        for name, value in given.items()
+    }
+
+
+def _can_search(program: Program, given: Params) -> bool:
+    latents = program.layout.latents
+    held = {parent for name, latent in latents.items() for parent in latent.spread_parents - {name}}
+    open_slots = [slot for slot in slots_of(program) if slot.loc not in given]
+    return (
+        bool(open_slots)
+        and held != set(latents)
+        and not any(latent.subsampled for latent in latents.values())
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _centre(program: Program, data: Data, params: Params) -> Array:
+    run = program.run(data, params, program.centre(), sum_discrete=False).model
+    return program.layout.pack({name: run.unconstrained(name) for name in program.layout.latents})
+
+
+@partial(jax.jit, static_argnums=0)
+def _assembled(
+    stepper: Stepper,
+    objective: Objective,
+    data: Data,
+    params: Params,
+    mutable: Params,
+    given: Params,
+    start: Start | None,
+    rng_key: Array,
+) -> SVIState:
+    program = stepper.program
+    params, mutable = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), (params, mutable))
+    start_log_sd = jnp.zeros(0)
+    if start is not None:
+        found = jnp.isfinite(start.loc).all() & jnp.isfinite(start.root).all()
+        moved = {k: jnp.where(found, v, params[k]) for k, v in placed(program, start.gaussian).items()}
+        params, start_log_sd = params | moved | given, jnp.log(start.gaussian.sd)
+    raw = program.unconstrain(params)
+    initialisers = {} if stepper.is_stock else objective.plan(program).auxiliaries
+    if initialisers:
+        raw[RESERVED] = {
+            name: make(stream(rng_key, 200 + i)) for i, (name, make) in enumerate(initialisers.items())
+        }
+    units = jax.tree.map(
+        partial(jnp.nan_to_num, posinf=0.0, neginf=0.0),
+        objective.centre_units(program, data, params | mutable),
+    )
+    tracker = Tracker(jnp.zeros((), int), units, units, start_log_sd)
+    state = SVIState(stepper.optim.init(raw), mutable | {RESERVED: tracker}, rng_key)
+    # A weak type here would compile the first step apart from the others.
+    return SVIState(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state[:2]), rng_key)
+
+
+@partial(jax.jit, static_argnums=0)
+def _divergences(
+    stepper: Stepper, state: SVIState, objective: Objective, data: Data
+) -> dict[tuple[str, ...], Array]:
+    program, key = stepper.program, jnp.asarray(fixed_key())
+    # A schedule may end at an order where the divergence is infinite, and start at one where it is not.
+    settings = stepper.setting(state)
+    shares = jax.lax.map(
+        lambda step: (
+            objective.terms(
+                program, data, settings._replace(step=step), program.noise(key, 2), key, precise=True
+            ).divergences
+        ),
+        jnp.array([0, 10**9]),
+    )
+    return jax.tree.map(jnp.sum, shares)
+
+
+def _check_finite(stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> None:
+    shares = _divergences(stepper, state, objective, data)
+    if is_traced(shares):
+        return
+    for sites, share in jax.device_get(shares).items():
+        if not np.isfinite(share):
+            raise GVIError(
+                f"{objective.divergence!r} is infinite at {', '.join(map(repr, sites))}, or too heavy-tailed to "
+                "estimate: the guide has mass, or a spread, where the prior has next to none, or the other way "
+                "round. A Gaussian guide's tail always outruns a HalfNormal's or a Gamma's, and a Cauchy prior "
+                "has no moments. Use KL() or Renyi(0.5) there, as PerSite can, or change that prior; if the "
+                "guide is only too wide, lower its init_scale."
+            )

@@ -1,0 +1,61 @@
+"""The loss's and the prior's mean slopes and curvatures under the guide, from gradients alone."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.fitting.fitted import Fitted
+from numpyro_gvi.tracing.program import Noise
+
+#: The most coordinates for which whole Hessians are estimated.
+DENSE_CURVATURE = 200
+
+
+class Slopes(NamedTuple):
+    """Draws from the guide in mirrored pairs, with the gradients of L and of minus the log-prior at each."""
+
+    points: np.ndarray
+    loss: np.ndarray
+    prior: np.ndarray
+
+    @property
+    def sd(self) -> np.ndarray:
+        return self.points.std(0)
+
+    def curvature(self, gradients: np.ndarray) -> np.ndarray:
+        """The mean Hessian, by Stein's identity; only its diagonal, as a vector, in many coordinates.
+
+        As a regression of the gradients on the draws, it is exact for a quadratic.
+        """
+        sd = np.maximum(self.sd, 1e-300)
+        scores, centred = (self.points - self.points.mean(0)) / sd, gradients - gradients.mean(0)
+        if scores.shape[1] > DENSE_CURVATURE:
+            return np.mean(scores * centred, 0) / sd
+        hessian = np.linalg.lstsq(scores, centred, rcond=1e-7)[0] / sd[:, None]
+        return (hessian + hessian.T) / 2
+
+    def own_curvature(self, gradients: np.ndarray) -> np.ndarray:
+        curvature = self.curvature(gradients)
+        return curvature if curvature.ndim == 1 else curvature.diagonal()
+
+
+@partial(jax.jit, static_argnums=2)
+def _gradients(fitted: Fitted, rng_key: Array, count: int) -> tuple[Array, Array, Array]:
+    def at_draw(noise: Noise) -> tuple[Array, Array, Array]:
+        point = fitted.point_of(fitted.run(noise).model)
+        loss = jax.grad(lambda point: fitted.loss(fitted.model_at(point), noise.key))(point)
+        return point, loss, -jax.grad(lambda point: fitted.log_prior(fitted.model_at(point)))(point)
+
+    return fitted.over_draws(at_draw, rng_key, count, paired=True)
+
+
+def slopes(fitted: Fitted, rng_key: Array) -> Slopes:
+    size = fitted.layout.size
+    affordable = int(np.clip(2 ** int(np.log2(2e7 / (fitted.layout.rows + size))), 32, 1024))
+    count = max(affordable, 8 * size) if size <= DENSE_CURVATURE else min(affordable, 256)
+    found = [np.asarray(part, float) for part in _gradients(fitted, rng_key, count)]
+    usable = np.isfinite(np.hstack(found)).all(1)
+    return Slopes(*(part[usable] for part in found))

@@ -1,0 +1,1 @@
+"""Guides, and what a fit knows about their parameters."""

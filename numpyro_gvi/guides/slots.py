@@ -1,0 +1,64 @@
+"""Where a Gaussian guide keeps its location and its scale."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.infer import autoguide
+
+from numpyro_gvi.gaussians import Gaussian, Triangular, whiten
+from numpyro_gvi.guides.default import DefaultGuide
+from numpyro_gvi.tracing.autoguides import autoguides_in
+from numpyro_gvi.tracing.program import Params, Program
+
+
+class Slot(NamedTuple):
+    """Two parameters: the mean of some latents' unconstrained values, and a root of their covariance."""
+
+    latents: tuple[str, ...]
+    source: str
+    loc: str
+    scale: str
+    #: Whether `scale` holds Cholesky factors, and not a scale for each element.
+    dense: bool
+
+
+def slots_of(program: Program) -> tuple[Slot, ...]:
+    """The slots of the default guide and of NumPyro's Gaussian autoguides."""
+    guides = [program.guide] if isinstance(program.guide, DefaultGuide) else autoguides_in(program.guide)
+    found, names = [], program.param_shapes
+    for guide in guides:
+        for piece in program.pieces.pieces:
+            if not piece.gaussian:
+                continue
+            source = piece.sources[0]
+            stem = f"{source}_{guide.prefix}" if isinstance(guide, autoguide.AutoNormal) else guide.prefix
+            if piece.kind == "packed" and source != f"_{stem}_latent":
+                continue
+            if piece.kind == "direct" and stem == guide.prefix:
+                continue
+            for scale, dense in ((f"{stem}_scale", False), (f"{stem}_scale_tril", True)):
+                if f"{stem}_loc" in names and scale in names:
+                    found.append(Slot(piece.latents, source, f"{stem}_loc", scale, dense))
+    return tuple(dict.fromkeys(found))
+
+
+def placed(program: Program, start: Gaussian) -> Params:
+    """The parameters that bring the guide closest to ``start``, a law of the flat vector."""
+    # An independent guide matches each coordinate's spread given the others, as its optimum does.
+    alone = start.sd
+    if isinstance(start, Triangular):
+        alone = 1 / jnp.linalg.norm(whiten(start, jnp.eye(start.size)), axis=0)
+    params = {}
+    for slot in slots_of(program):
+        own, shape = program.layout.indices(slot.latents), program.param_shapes[slot.loc].shape
+        params[slot.loc] = start.loc[own].reshape(shape)
+        scale: Array = alone[own].reshape(shape)
+        if slot.dense and len(shape) == 1 and isinstance(start, Triangular):
+            others = np.setdiff1d(np.arange(start.size), own)
+            scale = start.conditional(own, others, start.loc[others]).tril
+        elif slot.dense:
+            scale = scale[..., None] * jnp.eye(shape[-1])
+        params[slot.scale] = scale
+    return params

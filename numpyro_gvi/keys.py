@@ -1,0 +1,55 @@
+"""Derived PRNG keys that cost no hashing.
+
+JAX's generators are block ciphers, so keys that differ in any bit give independent draws. Adding to a
+key's words instead of splitting it keeps several hash functions out of every compiled program.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.errors import GVIError
+
+
+def _with_words(key: Array, words: Array) -> Array:
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
+    return words
+
+
+def advance(key: Array, steps: Any) -> Array:
+    """The key of a later step. Start from a key that came out of ``split``, as seeds are neighbours."""
+    words = jax.random.key_data(key)
+    last = np.arange(words.shape[-1]) == words.shape[-1] - 1
+    return _with_words(key, words + jnp.asarray(steps).astype(jnp.uint32) * last.astype(np.uint32))
+
+
+def stream(key: Array, index: Any) -> Array:
+    """An independent key for each index. Nested calls do not commute, so they do not collide."""
+    words = jax.random.key_data(key)
+    first = words[..., :1] * np.uint32(0x9E3779B1) + jnp.asarray(index).astype(jnp.uint32) + np.uint32(1)
+    first = (first ^ (first >> 15)) * np.uint32(0x85EBCA6B)
+    return _with_words(key, jnp.concatenate([first, words[..., 1:]], -1))
+
+
+def streams(key: Array, count: int) -> Array:
+    """``count`` independent keys."""
+    return jax.vmap(lambda index: stream(key, index))(jnp.arange(count))
+
+
+def fixed_key(seed: int = 0) -> Any:
+    """A key built on the host, for results that should be the same at every call."""
+    return np.array([0x243F6A88, seed], np.uint32)
+
+
+def checked(rng_key: Any) -> Array:
+    """Return ``rng_key`` if it is one key, of either kind."""
+    dtype, shape = getattr(rng_key, "dtype", None), getattr(rng_key, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    if not typed and not (shape in ((2,), (4,)) and dtype == np.uint32):
+        found = type(rng_key).__name__ + ("" if shape is None else f" of shape {shape}")
+        raise GVIError(f"The first argument must be a PRNG key such as jax.random.key(0), not a {found}.")
+    return rng_key

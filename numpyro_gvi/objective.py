@@ -1,0 +1,336 @@
+"""The objective: the expected loss plus a divergence from the prior."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.infer import ELBO
+
+from numpyro_gvi.divergences.base import Divergence, Estimate, checked_divergence
+from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.keys import fixed_key, stream
+from numpyro_gvi.losses.base import Loss, RowLosses
+from numpyro_gvi.losses.log import LogLoss
+from numpyro_gvi.pytree import Node, count
+from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.data_checks import check_data
+from numpyro_gvi.tracing.fingerprint import Recent
+from numpyro_gvi.tracing.layout import Layout
+from numpyro_gvi.tracing.model import bind_model
+from numpyro_gvi.tracing.model_run import ModelRun
+from numpyro_gvi.tracing.observations import Observation
+from numpyro_gvi.tracing.pair import Auxiliaries, Pair
+from numpyro_gvi.tracing.program import PARTICLE_AXES, Noise, Params, Program, Run
+
+_AXIS = "particles"
+
+
+class Setting(NamedTuple):
+    """All that the objective depends on, beside the data and the noise."""
+
+    #: Constrained parameters and mutable state together.
+    params: Params
+    #: The divergence's own parameters; None while the objective is only being laid out.
+    auxiliary: Params | None
+    #: For each site with ``weight="auto"``, the log of the unit that divides its loss.
+    log_units: dict[str, Array]
+    step: Any
+
+
+class Terms(NamedTuple):
+    """The objective's parts, averaged over the particles."""
+
+    losses: dict[str, Array]
+    divergences: dict[tuple[str, ...], Array]
+    #: The natural units at these draws, which the fit follows.
+    log_units: dict[str, Array]
+    mutable: Params
+
+    @property
+    def value(self) -> Array:
+        return sum([*self.losses.values(), *self.divergences.values()], jnp.zeros(()))
+
+
+class Plan(NamedTuple):
+    """What is settled before the first step."""
+
+    estimators: dict[str, str]
+    auxiliaries: dict[str, Callable[[Array], Any]]
+
+
+class Objective(Node):
+    """A loss, or one for each site, and a divergence."""
+
+    def __init__(self, loss: Any, divergence: Any) -> None:
+        by_site = loss if isinstance(loss, dict) else {}
+        self.prior_factors = tuple(name for name, value in by_site.items() if value == "prior")
+        self.by_site = {k: _checked_loss(v) for k, v in by_site.items() if k not in self.prior_factors}
+        self.default = LogLoss() if isinstance(loss, dict) else _checked_loss(loss)
+        self.divergence = checked_divergence(divergence)
+
+    def losses(self, layout: Layout) -> dict[str, Loss]:
+        """The loss of each term. A factor has no density, so only a log-loss applies to it."""
+        if layout.discrete:
+            return {", ".join(layout.observed): self.default}
+        plain = self.default if isinstance(self.default, LogLoss) else LogLoss()
+        return {
+            name: self.by_site.get(name, plain if site.is_factor else self.default)
+            for name, site in layout.observed.items()
+            if name not in self.prior_factors
+        }
+
+    def automatic_sites(self, layout: Layout) -> list[str]:
+        return [name for name, loss in self.losses(layout).items() if loss.weighting != "fixed"]
+
+    def redescends(self, layout: Layout) -> bool:
+        return any(loss.redescends for loss in self.losses(layout).values())
+
+    @property
+    def couples_rows(self) -> bool:
+        parts = [self.default, *self.by_site.values(), *self.divergence.terms()]
+        return any(part.couples_rows for part in parts)
+
+    @property
+    def loss_text(self) -> str:
+        by_site = self.by_site | dict.fromkeys(self.prior_factors, "prior")
+        return repr(by_site or self.default)
+
+    def rows(
+        self, layout: Layout, run: ModelRun, log_units: dict[str, Array], rng_key: Array
+    ) -> dict[str, tuple[Observation, RowLosses]]:
+        """Each term's rows at one run of the model."""
+        observations, found = run.observations, {}
+        for index, (name, loss) in enumerate(self.losses(layout).items()):
+            key = stream(rng_key, 10 + index)
+            found[name] = observations[name], loss.evaluate(observations[name], key, log_units.get(name, 0.0))
+        return found
+
+    def total_loss(self, layout: Layout, run: ModelRun, log_units: dict[str, Array], rng_key: Array) -> Array:
+        rows = self.rows(layout, run, log_units, rng_key).values()
+        return sum((observation.total(losses.values) for observation, losses in rows), jnp.zeros(()))
+
+    def pair(
+        self,
+        program: Program,
+        data: Data,
+        setting: Setting,
+        noise: Noise,
+        run: Run,
+        key: Array,
+        **options: Any,
+    ) -> Pair:
+        """The guide and the prior over all latents, at one particle."""
+        return Pair(
+            program,
+            data,
+            setting.params,
+            noise,
+            run,
+            key,
+            tuple(program.layout.latents),
+            Auxiliaries(setting.auxiliary),
+            step=setting.step,
+            prior_factors=self.prior_factors,
+            guide_factors=program.pieces.factors,
+            **options,
+        )
+
+    def terms(
+        self,
+        program: Program,
+        data: Data,
+        setting: Setting,
+        noise: Noise,
+        key: Array,
+        *,
+        precise: bool = False,
+        over_particles: Callable[..., Any] | None = None,
+        observe: Callable[[Pair, Estimate], None] | None = None,
+    ) -> Terms:
+        """Evaluate the objective. ``key`` is for the draws that the particles share."""
+
+        def at_particle(noise: Noise) -> Terms:
+            run = program.run(data, setting.params, noise)
+            rows = self.rows(program.layout, run.model, setting.log_units, noise.key)
+            axis = _AXIS if over_particles is None else None
+            pair = self.pair(program, data, setting, noise, run, key, precise=precise, axis=axis)
+            estimate = self.divergence.named_estimate(pair)
+            if observe is not None:
+                observe(pair, estimate)
+            return Terms(
+                {name: observation.total(losses.values) for name, (observation, losses) in rows.items()},
+                estimate.shares,
+                {name: rows[name][1].log_unit for name in setting.log_units},
+                run.mutable,
+            )
+
+        if over_particles is None:
+            each = jax.vmap(at_particle, (PARTICLE_AXES,), axis_name=_AXIS)(noise)
+        else:
+            each = over_particles(lambda own: at_particle(Noise(*own, noise.rows)), (noise.normal, noise.key))
+        first = jax.tree.map(lambda leaf: leaf[0], each.mutable)
+        return jax.tree.map(jnp.mean, each._replace(mutable={}))._replace(mutable=first)
+
+    def centre_units(
+        self, program: Program, data: Data, params: Params, rows: Any = None
+    ) -> dict[str, Array]:
+        """The natural units at the centre of the guide."""
+        names = self.automatic_sites(program.layout)
+        if not names:
+            return {}
+        noise = program.centre(rows)
+        found = self.rows(program.layout, program.run(data, params, noise).model, {}, noise.key)
+        return {name: jax.lax.stop_gradient(found[name][1].log_unit) for name in names}
+
+    def plan(self, program: Program) -> Plan:
+        """Choose the estimators, or refuse the model and the guide."""
+        leaves, structure = jax.tree.flatten(self)
+        return _PLANS.get((program, structure, tuple(map(jnp.shape, leaves))), lambda: self._plan(program))
+
+    def _plan(self, program: Program) -> Plan:
+        layout = program.layout
+        self.check_sites(layout)
+        if program.pieces.defect:
+            raise GVIError(program.pieces.defect)
+        plan = Plan({}, {})
+
+        def observe(pair: Pair, estimate: Estimate) -> None:
+            plan.estimators.update(estimate.routes)
+            plan.auxiliaries.update(pair.auxiliaries.initialisers)
+
+        def lay_out(objective: Objective, data: Data, params: Params, key: Array) -> None:
+            noise = program.noise(key, 1)
+            observations = program.run(data, params, program.centre(noise.rows)).model.observations
+            for name, loss in objective.losses(layout).items():
+                route = (
+                    "discrete latents summed out" if layout.discrete else loss.estimator(observations[name])
+                )
+                plan.estimators[name] = f"{type(loss).__name__}: {route}"
+            objective.terms(program, data, Setting(params, None, {}, 0), noise, key, observe=observe)
+
+        shapes = program.param_shapes | program.mutable_shapes
+        jax.eval_shape(lay_out, self, program.model.data_shapes, shapes, fixed_key())
+        return plan
+
+    def check_sites(self, layout: Layout) -> None:
+        if not layout.observed:
+            raise GVIError(
+                f"The model has no observed site; its latent ones are {[*layout.latents, *layout.discrete]}. "
+                "Pass the data, and check that no obs= argument is None."
+            )
+        for name in (*self.by_site, *self.prior_factors):
+            if name not in layout.observed:
+                raise GVIError(
+                    f"The loss names {name!r}, but the observed sites are {list(layout.observed)}. If it is "
+                    "one of the model's sites, its obs= argument is None."
+                )
+            plain = name in self.prior_factors or isinstance(self.by_site[name], LogLoss)
+            if layout.observed[name].is_factor and not plain:
+                raise GVIError(
+                    f'Site {name!r} is a factor, with no density of data: give it LogLoss or "prior".'
+                )
+        if not isinstance(self.default, LogLoss) and all(site.is_factor for site in layout.observed.values()):
+            raise GVIError(
+                f"{self.default!r} needs an observed distribution, but {list(layout.observed)} are factors. "
+                "Write the likelihood as numpyro.sample(..., obs=...)."
+            )
+        if layout.discrete:
+            self._check_discrete(layout)
+
+    def _check_discrete(self, layout: Layout) -> None:
+        if (
+            self.by_site
+            or self.prior_factors
+            or type(self.default) is not LogLoss
+            or jnp.ndim(self.default.weight)
+        ):
+            raise GVIError(
+                f"The discrete latent sites {list(layout.discrete)} can be summed out only under one LogLoss. "
+                "If one is data, pass it; otherwise write the likelihood as a MixtureSameFamily."
+            )
+        for name, latent in layout.latents.items():
+            if latent.parents & set(layout.discrete):
+                raise GVIError(
+                    f"The prior of {name!r} depends on the discrete {sorted(latent.parents & set(layout.discrete))}. "
+                    "Write it as a MixtureSameFamily."
+                )
+
+
+_PLANS: Recent[Plan] = Recent()
+
+
+def _checked_loss(loss: Any) -> Loss:
+    if isinstance(loss, type) and issubclass(loss, Loss):
+        raise GVIError(f"Pass an instance, {loss.__name__}(...), and not the class.")
+    if not isinstance(loss, Loss):
+        raise GVIError(
+            f"A loss is an object such as LogLoss() or BetaLoss(0.5), or a dict of them by site, not {loss!r}. "
+            "Wrap a function in GibbsLoss."
+        )
+    return loss
+
+
+class GeneralizedELBO(ELBO):
+    """The objective ``E_q[loss] + divergence``, as a loss for stock ``SVI``.
+
+    Stock SVI keeps no state for a loss. So ``weight="auto"`` follows the guide's centre throughout, there
+    is no robust start, and schedules and learned estimators are refused. `GVI` has all of these.
+
+    Parameters
+    ----------
+    loss
+        A `Loss`, or a dict of them by site. The default is `LogLoss`.
+    divergence
+        The default is `KL`.
+    num_particles, vectorize_particles
+        As in ``Trace_ELBO``.
+
+    Examples
+    --------
+    >>> from numpyro_gvi import BetaLoss, Renyi
+    >>> GeneralizedELBO(BetaLoss(0.5), Renyi(0.5))
+    GeneralizedELBO(BetaLoss(beta=0.5, weight='auto'), Renyi(alpha=0.5))
+    """
+
+    can_infer_discrete = True
+
+    def __init__(
+        self,
+        loss: Loss | dict[str, Any] | None = None,
+        divergence: Divergence | None = None,
+        num_particles: int = 1,
+        vectorize_particles: Any = True,
+    ) -> None:
+        super().__init__(count(num_particles, "num_particles"), vectorize_particles)
+        self.objective = Objective(
+            LogLoss() if loss is None else loss, KL() if divergence is None else divergence
+        )
+
+    @property
+    def over_particles(self) -> Callable[..., Any] | None:
+        return None if self.vectorize_particles is True else self.vectorize_particles_fn
+
+    def loss_with_mutable_state(
+        self, rng_key: Array, param_map: Params, model: Any, guide: Any, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        bound, data = bind_model(model, args, kwargs)
+        program, objective = Program(bound, guide, data), self.objective
+        plan = objective.plan(program)
+        if plan.auxiliaries:
+            raise GVIError(
+                f"{objective.divergence!r} must learn {list(plan.auxiliaries)} for this model and guide, and "
+                "stock SVI has no place for those parameters. Use GVI in place of SVI."
+            )
+        check_data(program.model, data)
+        noise = program.noise(rng_key, self.num_particles, simple=objective.couples_rows)
+        setting = Setting(param_map, {}, objective.centre_units(program, data, param_map, noise.rows), None)
+        terms = objective.terms(
+            program, data, setting, noise, stream(rng_key, 99), over_particles=self.over_particles
+        )
+        return {"loss": terms.value, "mutable_state": terms.mutable or None}
+
+    def __repr__(self) -> str:
+        return f"GeneralizedELBO({self.objective.loss_text}, {self.objective.divergence!r})"

@@ -1,0 +1,130 @@
+"""A posterior as the groups of ArviZ's schema."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.diagnostics.weights import SiteRows
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.fitted import Fitted
+from numpyro_gvi.keys import stream, streams
+from numpyro_gvi.tracing.layout import Layout
+from numpyro_gvi.tracing.model_run import ModelRun
+from numpyro_gvi.tracing.predictive import replicate
+from numpyro_gvi.tracing.program import Noise
+
+Groups = dict[str, dict[str, Any]]
+
+_MOST_BYTES = 8 * 2**30
+
+
+def site_values(layout: Layout, run: ModelRun) -> dict[str, Array]:
+    names = (*layout.latents, *(() if layout.discrete else layout.deterministic))
+    return {name: jnp.asarray(run.sites[name]["value"]) for name in names}
+
+
+def groups_at(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
+    """One draw's entry in each group that has draws from the posterior."""
+    groups: Groups = {"posterior_predictive": {}, "log_likelihood": {}, "pointwise_loss": {}}
+    for index, (name, site) in enumerate(run.observed_sites.items()):
+        if not site.is_factor:
+            with suppress(NotImplementedError):
+                groups["posterior_predictive"][name] = replicate(site, stream(rng_key, 50 + index))
+    for name, (site, losses) in fitted.rows(run, rng_key).items():
+        if site.is_factor:
+            continue
+        groups["pointwise_loss"][name] = jnp.where(site.mask, losses.values, 0.0)
+        if fitted.losses[name].needs_density:
+            groups["log_likelihood"][name] = jnp.where(site.mask, site.log_prob(), 0.0)
+    return groups | {"posterior": site_values(fitted.layout, run)}
+
+
+@partial(jax.jit, static_argnums=2)
+def _draws(fitted: Fitted, rng_key: Array, count: int) -> Groups:
+    def from_guide(noise: Noise) -> Groups:
+        return groups_at(fitted, fitted.run(noise).model, noise.key)
+
+    def from_prior(key: Array) -> dict[str, Array]:
+        run = fitted.program.model.run(
+            fitted.data, fitted.setting.params, key, others=None, sum_discrete=False
+        )
+        return site_values(fitted.layout, run)
+
+    guide_key, prior_key = jax.random.split(rng_key)
+    groups = fitted.over_draws(from_guide, guide_key, count)
+    if all(latent.proper for latent in fitted.layout.latents.values()) and not fitted.objective.prior_factors:
+        with suppress(NotImplementedError):
+            groups["prior"] = fitted.in_batches(from_prior, streams(prior_key, count))
+    return groups
+
+
+def drawn_groups(fitted: Fitted, rng_key: Array, count: int) -> Groups:
+    """The groups that have draws, with leading axes of one chain and ``count`` draws."""
+    shapes = jax.tree.leaves(_draws.eval_shape(fitted, rng_key, count))
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
+    if needed > _MOST_BYTES:
+        raise GVIError(
+            f"{count:,} draws for each of {fitted.layout.rows:,} rows would take {needed / 2**30:.0f} GB. Lower "
+            f"num_samples to {max(1, count * _MOST_BYTES // needed):,}, or use sample() for the latents alone."
+        )
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], _draws(fitted, rng_key, count))
+
+
+class Dimensions:
+    """Names for the sites' axes, from the plates or from the user, and coordinates for them."""
+
+    def __init__(self, layout: Layout, coords: Any, dims: Any, indices: dict[str, np.ndarray | None]) -> None:
+        unknown = [name for name in dims or {} if name not in layout.axes]
+        if unknown:
+            raise GVIError(f"dims names {unknown}, but the sites are {list(layout.axes)}.")
+        self.names = {}
+        for name, axes in layout.axes.items():
+            given = list((dims or {}).get(name, ()))
+            if len(given) > len(axes):
+                raise GVIError(f"dims gives {name!r} the axes {given}, but it has only {len(axes)}.")
+            # A plate may not share its name with a variable or with ArviZ's own dimensions.
+            taken = {*layout.axes, "chain", "draw"}
+            own = [
+                f"{name}_dim_{i}" if axis is None else axis + "_dim" * (axis in taken)
+                for i, axis in enumerate(axes)
+            ]
+            self.names[name] = own[: len(own) - len(given)] + given
+        self.coords = {self.names[name][0]: index for name, index in indices.items() if index is not None}
+        self.coords |= {name: np.asarray(values) for name, values in (coords or {}).items()}
+
+    def dataset(self, arrays: dict[str, np.ndarray], leading: tuple[str, ...] = ()) -> Any:
+        import xarray as xr
+
+        ordered = [name for name in self.names if name in arrays]
+        variables = {k: ((*leading, *self.names[k])[: arrays[k].ndim], arrays[k]) for k in ordered}
+        dataset = xr.Dataset(variables)
+        for name, size in dataset.sizes.items():
+            if len(self.coords.get(name, range(size))) != size:
+                raise GVIError(
+                    f"coords gives {name!r} {len(self.coords[name])} labels, but it has size {size}."
+                )
+        return dataset.assign_coords({k: self.coords.get(k, np.arange(n)) for k, n in dataset.sizes.items()})
+
+
+def datasets(
+    fitted: Fitted, drawn: Groups, rows: dict[str, SiteRows], dimensions: Dimensions
+) -> dict[str, Any]:
+    groups = {name: dimensions.dataset(arrays, ("chain", "draw")) for name, arrays in drawn.items() if arrays}
+    observed = {}
+    for name, site in rows.items():
+        counted = ~np.isnan(site.weights).reshape(
+            site.weights.shape + (1,) * len(fitted.layout.observed[name].event_shape)
+        )
+        values = np.broadcast_to(site.values, site.weights.shape + fitted.layout.observed[name].event_shape)
+        observed[name] = values if counted.all() else np.where(counted, values, np.nan)
+    if rows:
+        groups["observed_data"] = dimensions.dataset(observed)
+        groups["observation_weights"] = dimensions.dataset(
+            {name: site.weights for name, site in rows.items()}
+        )
+    return {"posterior": groups.pop("posterior"), **groups} if "posterior" in groups else groups

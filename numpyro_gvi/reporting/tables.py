@@ -1,0 +1,63 @@
+"""Data frames of a posterior."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.fitting.fitted import Fitted, draw_sites, element_labels
+from numpyro_gvi.keys import fixed_key
+
+_MOST_DRAWS = 20_000
+_MOST_NUMBERS = 20_000_000
+
+
+def summary_table(fitted: Fitted) -> Any:
+    import pandas as pd
+
+    shapes = jax.eval_shape(lambda fitted: draw_sites(fitted, fixed_key(), 1), fitted)
+    size = sum(math.prod(leaf.shape) for leaf in shapes.values())
+    count = int(np.clip(_MOST_NUMBERS // max(size, 1) // 100 * 100, 100, _MOST_DRAWS))
+    draws = jax.device_get(draw_sites(fitted, fixed_key(), count, True))
+    names = [name for name in (*fitted.layout.latents, *fitted.layout.deterministic) if name in draws]
+    values = np.hstack([np.zeros((count, 0)), *(draws[name].reshape(count, -1) for name in names)])
+    low, high = np.quantile(values, [0.05, 0.95], 0)
+    index = [label for name in names for label in element_labels(name, draws[name].shape[1:])]
+    return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), "5%": low, "95%": high}, index)
+
+
+@jax.jit
+def _terms(fitted: Fitted) -> tuple[dict[str, Array], dict[tuple[str, ...], Array]]:
+    def of_batch(key: Array) -> Any:
+        noise = fitted.noise(key, particles, paired=True)
+        return fitted.objective.terms(fitted.program, fitted.data, fitted.setting, noise, key, precise=True)[
+            :2
+        ]
+
+    particles = int(np.clip(2**18 // (fitted.layout.rows + fitted.layout.size), 2, 64)) // 2 * 2
+    return jax.lax.map(of_batch, jax.random.split(jnp.asarray(fixed_key()), 16))
+
+
+def shares_table(fitted: Fitted, estimators: dict[str, str]) -> Any:
+    import pandas as pd
+
+    losses, divergences = jax.device_get(_terms(fitted))
+    terms = [((name,), "loss", values) for name, values in losses.items()]
+    order = {name: place for place, name in enumerate(fitted.layout.latents)}
+    terms += [
+        (k, "divergence", divergences[k])
+        for k in sorted(divergences, key=lambda k: order.get(k[0], len(order)))
+    ]
+    rows = {
+        ", ".join(sites): {
+            "term": term,
+            "value": float(values.mean()),
+            "se": float(values.std(ddof=1) / np.sqrt(len(values))),
+            "estimator": "; ".join(dict.fromkeys(estimators[site] for site in sites)),
+        }
+        for sites, term, values in terms
+    }
+    return pd.DataFrame.from_dict(rows, orient="index")

@@ -1,0 +1,58 @@
+"""A posterior, in words."""
+
+import textwrap
+from html import escape
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numpyro_gvi.fitting.start import DISCOUNTED
+from numpyro_gvi.reporting.labels import row_names
+from numpyro_gvi.tracing.data_checks import listed
+
+_MOST_ROWS = 20
+
+
+class Page(NamedTuple):
+    """A heading, a table and some paragraphs, as plain text or for a notebook."""
+
+    heading: list[str]
+    table: Any
+    paragraphs: list[str]
+
+    def _shown(self) -> tuple[Any, list[str]]:
+        hidden = len(self.table) - _MOST_ROWS
+        return self.table.head(_MOST_ROWS), [f"... and {hidden:,} more rows."] * (
+            hidden > 0
+        ) + self.paragraphs
+
+    def text(self) -> str:
+        table, paragraphs = self._shown()
+        body = [table.to_string(float_format="{:.4g}".format)] if len(table) else []
+        wrapped = [
+            textwrap.fill(part, 100, subsequent_indent="  ", break_on_hyphens=False) for part in paragraphs
+        ]
+        return "\n\n".join(["\n".join(self.heading), *body, "\n".join(wrapped)])
+
+    def html(self) -> str:
+        table, paragraphs = self._shown()
+        heading = "<br>".join(map(escape, self.heading))
+        body = table.to_html(float_format="{:.4g}".format, escape=True) if len(table) else ""
+        notes = "".join(f"<p>{escape(part)}</p>" for part in paragraphs)
+        # These classes keep MathJax from reading a `$` in a site's name.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{heading}</b></p>{body}{notes}</div>'
+
+
+def discounted_text(name: str, weights: np.ndarray, index: np.ndarray | None) -> str:
+    flags, rows = weights < DISCOUNTED, int(np.sum(~np.isnan(weights)))
+    if not flags.any():
+        return f"Discounted rows of {name}: none of {rows:,}."
+    return f"Discounted rows of {name} ({flags.sum():,} of {rows:,}, weight below {DISCOUNTED}): {listed(row_names(flags, index), 20)}."
+
+
+def estimators_text(estimators: dict[str, str]) -> list[str]:
+    routes = dict.fromkeys(estimators.values())
+    return [
+        f"{listed([site for site in estimators if estimators[site] == route], 6)}: {route}."
+        for route in routes
+    ]

@@ -1,0 +1,51 @@
+"""What the package needs to know about NumPyro's autoguides."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+from jax import Array
+from numpyro import handlers
+from numpyro.infer.autoguide import AutoGuide, AutoGuideList
+from numpyro.primitives import Messenger
+
+from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.pytree import is_traced
+from numpyro_gvi.tracing.model import execute
+
+
+def autoguides_in(guide: Callable[..., Any]) -> Iterator[AutoGuide]:
+    """The autoguides under any handlers and lists."""
+    if isinstance(guide, Messenger):
+        yield from autoguides_in(guide.fn)
+    elif isinstance(guide, AutoGuide):
+        yield guide
+        for part in guide if isinstance(guide, AutoGuideList) else ():
+            yield from autoguides_in(part)
+
+
+class _IgnoreData(Messenger):
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["is_observed"]:
+            msg["fn"] = msg["fn"].mask(False)
+
+
+def set_up(guide: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *, ignore_data: bool) -> None:
+    """Let autoguides build their prototypes from concrete values, as they would in ``SVI.init``.
+
+    They look for a point of finite log-likelihood, which a gross outlier or a simulator denies them.
+    ``ignore_data`` hides the likelihood for the time of that search.
+    """
+    fresh = [(part, part.model) for part in autoguides_in(guide) if part.prototype_trace is None]
+    if not fresh:
+        return
+    try:
+        for part, model in fresh if ignore_data else ():
+            part.model = _IgnoreData(model)
+        # Values that are traced here would outlive their trace in the guide.
+        with handlers.block(), jax.ensure_compile_time_eval() if is_traced(rng_key) else nullcontext():
+            execute(guide, call, jax.random.split(fixed_key() if is_traced(rng_key) else rng_key, 3)[2])
+    finally:
+        for part, model in fresh:
+            part.model = model

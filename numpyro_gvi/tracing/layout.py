@@ -1,0 +1,206 @@
+"""What is known about a model before any value is: its sites, their shapes and their dependencies."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints
+from numpyro.distributions.transforms import Transform
+
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.pytree import is_traced
+from numpyro_gvi.tracing.model_run import ModelRun, is_continuous_latent, is_latent, scale_of, to_support
+from numpyro_gvi.tracing.plates import Subsampled, subsampled_plates
+from numpyro_gvi.tracing.private import provenance
+from numpyro_gvi.tracing.wrappers import element_mask, innermost
+
+Axes = tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A continuous latent site."""
+
+    name: str
+    shape: tuple[int, ...]
+    unconstrained_shape: tuple[int, ...]
+    #: The latents on which its prior depends; itself too, in a ``scan``.
+    parents: frozenset[str]
+    #: Those that set its prior's spread. A joint density has no useful mode in them.
+    spread_parents: frozenset[str]
+    #: Those on which its support depends.
+    support_parents: frozenset[str]
+    #: The map to the support, if neither data nor latents change it.
+    transform: Transform | None
+    #: Whether the prior is a normalised density.
+    proper: bool
+    subsampled: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.unconstrained_shape)
+
+
+@dataclass(frozen=True)
+class Observed:
+    name: str
+    #: The shape of the rows.
+    shape: tuple[int, ...]
+    event_shape: tuple[int, ...]
+    is_factor: bool
+    is_discrete: bool
+    support_parents: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sites of a model. The latents' unconstrained values, in order, make the *flat vector*."""
+
+    latents: dict[str, Latent]
+    discrete: tuple[str, ...]
+    observed: dict[str, Observed]
+    deterministic: tuple[str, ...]
+    plates: tuple[Subsampled, ...]
+    #: For each sample or deterministic site, the name of each axis where the model gives one.
+    axes: dict[str, Axes]
+
+    @property
+    def size(self) -> int:
+        return sum(latent.size for latent in self.latents.values())
+
+    @property
+    def rows(self) -> int:
+        return sum(math.prod(site.shape) for site in self.observed.values())
+
+    def pack(self, values: dict[str, Array], names: Iterable[str] | None = None) -> Array:
+        parts = [jnp.ravel(values[name]) for name in (self.latents if names is None else names)]
+        return jnp.concatenate(parts) if parts else jnp.zeros(0)
+
+    def indices(self, names: Iterable[str], among: Iterable[str] | None = None) -> np.ndarray:
+        """Where the coordinates of ``names`` lie in the flat vector of ``among``."""
+        among = list(self.latents if among is None else among)
+        places = self.unpack(np.arange(sum(self.latents[name].size for name in among)), among)
+        return np.concatenate([np.zeros(0, int), *(places[name].ravel() for name in names)])
+
+    def unpack(self, flat: Any, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """Split the last axis into the sites' unconstrained shapes."""
+        values, start = {}, 0
+        for name in self.latents if names is None else names:
+            latent = self.latents[name]
+            part = flat[..., start : start + latent.size]
+            values[name] = part.reshape(flat.shape[:-1] + latent.unconstrained_shape)
+            start += latent.size
+        return values
+
+
+def _axes(site: dict[str, Any], shape: tuple[int, ...], event_dim: int) -> Axes:
+    names: list[str | None] = [None] * len(shape)
+    for frame in site["cond_indep_stack"]:
+        axis = len(shape) - event_dim + frame.dim
+        if axis >= 0 and shape[axis] == frame.size:
+            names[axis] = frame.name
+    event_names = list(site.get("infer", {}).get("event_dims", ()))
+    if 0 < len(event_names) <= len(shape):
+        names[-len(event_names) :] = event_names
+    return tuple(names)
+
+
+def check_shapes(run: ModelRun) -> None:
+    """Refuse data that cannot broadcast against its likelihood, or that broadcasts into copies."""
+    for name, site in run.sites.items():
+        if site["type"] != "sample" or not site["is_observed"]:
+            continue
+        fn, shape = site["fn"], jnp.shape(jnp.asarray(site["value"]))
+        rows = shape[: max(len(shape) - fn.event_dim, 0)]
+        found = f"Site {name!r} observes data of shape {shape} under a likelihood of shape {fn.shape()}"
+        try:
+            jnp.broadcast_shapes(shape, fn.shape())
+        except (ValueError, TypeError):
+            raise GVIError(f"{found}. Make their lengths and the order of their axes agree.") from None
+        joint = jnp.broadcast_shapes(rows, fn.batch_shape)
+        plated = {frame.dim for frame in site["cond_indep_stack"]}
+        undeclared = any(size > 1 and dim not in plated for dim, size in enumerate(joint, -len(joint)))
+        if 1 < math.prod(rows) < math.prod(joint) and undeclared:
+            raise GVIError(
+                f"{found}. They broadcast to {joint}, which counts each value many times. Drop the extra "
+                "axis of the data or of a covariate, as in y.ravel(); if the copies are meant, declare a "
+                "plate for each axis."
+            )
+
+
+def _dependencies(run: ModelRun) -> dict[str, dict[str, Any]]:
+    """For each sample site, the arrays whose provenance gives its parents."""
+    found: dict[str, dict[str, Any]] = {}
+    for name, site in run.sites.items():
+        if site["type"] != "sample":
+            continue
+        fn, bare = site["fn"], innermost(site["fn"])
+        found[name] = {"support": jax.tree.leaves(fn.support)}
+        if is_continuous_latent(site):
+            # The density at a constant sees parameters that a user's class does not declare as leaves.
+            density = fn.log_prob(jnp.ones(jnp.shape(site["value"])))
+            found[name]["prior"] = [density, scale_of(site), found[name]["support"]]
+            spreads = [k for k, c in bare.arg_constraints.items() if k in vars(bare) and not is_real(c)]
+            found[name]["spread"] = [getattr(bare, k) for k in spreads]
+    return found
+
+
+def is_real(constraint: constraints.Constraint) -> bool:
+    while isinstance(constraint, constraints.independent):
+        constraint = constraint.base_constraint
+    return isinstance(constraint, type(constraints.real))
+
+
+def _union(sets: Any) -> frozenset[str]:
+    return frozenset().union(*jax.tree.leaves(sets))
+
+
+def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
+    """Lay out the model that ``run_with`` runs at given values of some latents. Call it while tracing."""
+    run = run_with({})
+    values = {name: site["value"] for name, site in run.sites.items() if is_latent(site)}
+    sources = provenance(lambda **given: _dependencies(run_with(given)), **values) if values else {}
+    plates = subsampled_plates(run.sites)
+    latents, axes = {}, {}
+    for name, site in run.sites.items():
+        if site["type"] == "deterministic":
+            if isinstance(site["value"], jax.Array) or hasattr(site["value"], "__array__"):
+                axes[name] = _axes(site, jnp.shape(site["value"]), 0)
+        elif site["type"] == "sample":
+            shape = jnp.broadcast_shapes(jnp.shape(jnp.asarray(site["value"])), site["fn"].shape())
+            axes[name] = _axes(site, shape, site["fn"].event_dim)
+        if is_continuous_latent(site):
+            transform, shape, mask = to_support(site), jnp.shape(site["value"]), element_mask(site["fn"])
+            flat_prior = isinstance(innermost(site["fn"]), dist.ImproperUniform)
+            latents[name] = Latent(
+                name,
+                shape,
+                tuple(transform.inverse_shape(shape)),
+                parents=_union(sources[name]["prior"]),
+                spread_parents=_union(sources[name]["spread"]),
+                support_parents=_union(sources[name]["support"]),
+                transform=None if is_traced(transform) else transform,
+                proper=not flat_prior and (mask is True or run.is_imputed(name)),
+                subsampled=any(plate.name in axes[name] for plate in plates),
+            )
+    observed = {
+        name: Observed(
+            name,
+            site.shape,
+            site.distribution.event_shape,
+            site.is_factor,
+            is_discrete=site.distribution.support is not None and site.distribution.support.is_discrete,
+            support_parents=_union(sources.get(name, {}).get("support")),
+        )
+        for name, site in run.observed_sites.items()
+    }
+    deterministic = tuple(name for name in run.values("deterministic") if name in axes)
+    return Layout(
+        latents, tuple(k for k in values if k not in latents), observed, deterministic, plates, axes
+    )

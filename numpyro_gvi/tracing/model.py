@@ -1,0 +1,163 @@
+"""A model bound to the shapes of its arguments."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro import handlers
+
+from numpyro_gvi.errors import GVIError, GVIWarning
+from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.tracing.arguments import Data, Template, readings
+from numpyro_gvi.tracing.enumeration import summed_out
+from numpyro_gvi.tracing.fingerprint import Keyed, Recent, fingerprint
+from numpyro_gvi.tracing.layout import Layout, analyse, check_shapes
+from numpyro_gvi.tracing.model_run import ModelRun, at_typical_values, from_unconstrained
+from numpyro_gvi.tracing.plates import Sites, Subsampled, UseRows
+from numpyro_gvi.tracing.wrappers import innermost
+
+_LAYOUTS: Recent[Layout] = Recent()
+
+
+def execute(fn: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *inner: Any) -> Sites:
+    """Trace a model or guide under the given handlers, the last of them innermost."""
+    with ExitStack() as stack:
+        sites = stack.enter_context(handlers.trace())
+        for handler in (handlers.seed(rng_seed=jnp.asarray(rng_key)), *inner):
+            stack.enter_context(handler)
+        fn(*call[0], **call[1])
+    return sites
+
+
+def everything_computed(sites: Sites) -> tuple[list[Any], tuple[Any, ...]]:
+    """The arrays and the names that tell one trace from another."""
+    arrays, names = [], []
+    for name, site in sites.items():
+        names.append((name, site["type"], site.get("is_observed"), tuple(site.get("cond_indep_stack", ()))))
+        arrays.append([leaf for leaf in jax.tree.leaves(site["value"]) if hasattr(leaf, "__array__")])
+        if site["type"] == "param":
+            names.append(type(site["kwargs"].get("constraint")))
+            arrays.append(jax.tree.leaves(site["kwargs"].get("constraint")))
+        if site["type"] == "sample":
+            fn = site["fn"]
+            names.append((type(fn), type(innermost(fn)), fn.event_shape))
+            arrays.append([site["scale"], jnp.asarray(site["value"])])
+            try:
+                extra = (site["intermediates"],) if site["intermediates"] else ()
+                arrays.append(fn.log_prob(jnp.asarray(site["value"]), *extra))
+            except NotImplementedError:
+                with suppress(NotImplementedError):
+                    arrays.append(fn.sample(jnp.asarray(fixed_key())))
+    return jax.tree.map(jnp.asarray, arrays), tuple(names)
+
+
+class BoundModel(Keyed):
+    """A model, with all of its arguments but the traced arrays.
+
+    Parameters
+    ----------
+    plates
+        Batch sizes that override the model's own.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], template: Template, data: Data, plates: tuple[Subsampled, ...] = ()
+    ) -> None:
+        self.fn, self.template, self.plates = fn, template, plates
+        self.data_shapes = jax.eval_shape(lambda data: data, data)
+        names = []
+
+        def computation(data: Data, rng_key: Array) -> list[Any]:
+            run = self.run(data, {}, rng_key, sum_discrete=False)
+            check_shapes(run)
+            arrays, found = everything_computed(run.sites)
+            names.append(found)
+            return arrays
+
+        self.key = (id(fn), fingerprint(computation, self.data_shapes, fixed_key()), names[0])
+
+    @cached_property
+    def layout(self) -> Layout:
+        def find() -> Layout:
+            found = []
+
+            def lay_out(data: Data, key: Array) -> None:
+                found.append(analyse(lambda values: self.run(data, {}, key, values, sum_discrete=False)))
+
+            jax.eval_shape(lay_out, self.data_shapes, fixed_key())
+            return found[0]
+
+        return _LAYOUTS.get(self.key, find)
+
+    def run(
+        self,
+        data: Data,
+        params: dict[str, Any],
+        rng_key: Array,
+        values: dict[str, Array] | None = None,
+        *,
+        unconstrained: dict[str, Array] | None = None,
+        rows: dict[str, Any] | None = None,
+        others: Callable[[dict[str, Any]], Array | None] | None = at_typical_values,
+        sum_discrete: bool = True,
+    ) -> ModelRun:
+        """Run the model. Latents without a value get it from ``others``, or else from their priors."""
+        values, unconstrained = values or {}, unconstrained or {}
+        constrain = from_unconstrained(unconstrained)
+
+        def latent_value(site: dict[str, Any]) -> Array | None:
+            if site["name"] in unconstrained:
+                return constrain(site)
+            return None if others is None or site["name"] in values else others(site)
+
+        rows = {plate.name: jnp.arange(plate.batch_size) for plate in self.plates} | (rows or {})
+        call = self.template.fill(data)
+        # A mutable site's dictionary is updated in place, so each run gets containers of its own.
+        given = handlers.substitute(data=jax.tree.map(lambda leaf: leaf, params) | values)
+        sites = execute(
+            self.fn, call, rng_key, given, handlers.substitute(substitute_fn=latent_value), UseRows(rows)
+        )
+        run = ModelRun(sites, unconstrained)
+        if sum_discrete and self.layout.discrete:
+            run.marginal = summed_out(self.fn, call, params, rng_key, run)
+        return run
+
+    def with_batches(self, plates: tuple[Subsampled, ...]) -> "BoundModel":
+        return BoundModel(self.fn, self.template, self.data_shapes, plates)
+
+    @cached_property
+    def whole(self) -> "BoundModel":
+        """The model over all rows; itself if its arguments hold only a minibatch."""
+        if self.layout.plates:
+            with suppress(TypeError, ValueError):
+                return self.with_batches(tuple(p._replace(batch_size=p.size) for p in self.layout.plates))
+        return self
+
+
+def first_reading(
+    build: Callable[[Template, Data], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """``build(template, data)`` and the data, for the best reading of the arguments that works."""
+    failures = []
+    for template, data in readings(args, kwargs):
+        try:
+            return build(template, data), data
+        except GVIWarning:
+            raise
+        except Exception as error:
+            failures.append(error)
+    # With concrete arrays the model fails as it would under SVI, which is the error its author knows.
+    ours = [error for error in failures if isinstance(error, GVIError)]
+    raise ours[-1] if ours else failures[-2]
+
+
+def bind_model(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[BoundModel, Data]:
+    if not callable(fn):
+        raise GVIError(f"The model must be a function, not a {type(fn).__name__}.")
+    return first_reading(lambda template, data: BoundModel(fn, template, data), args, kwargs)
