@@ -132,26 +132,26 @@ def test_mmd_ignores_outliers_and_says_so():
     assert weights[180:].max() < 0.05 and np.median(weights[:180]) > 0.5
 
 
-def arrivals(key, log_rate):
-    return jnp.sum(jnp.cumsum(jax.random.exponential(key, (20,))) < jnp.exp(log_rate))
+def whole_days(key, log_wait):
+    return jnp.floor(jax.random.exponential(key) * jnp.exp(log_wait))
 
 
 @slow
 @pytest.mark.parametrize(
-    ("family", "route"),
+    ("family", "source", "route"),
     [
-        (lambda x: dist.Poisson(jnp.exp(x)), "density"),
-        (lambda x: Simulator(arrivals, x, jitter=0.1), "jitter"),
+        (lambda x: dist.Poisson(jnp.exp(x)), stats.poisson(4), "density"),
+        (lambda x: Simulator(whole_days, x, jitter=0.1), stats.expon(scale=4), "jitter"),
     ],
     ids=["density", "jitter"],
 )
-def test_a_simulator_with_no_gradient_is_fitted(family, route):
+def test_a_simulator_with_no_gradient_is_fitted(family, source, route):
     def model(y):
-        numpyro.sample("y", family(numpyro.sample("log_rate", dist.Normal(0, 2))), obs=y)
+        numpyro.sample("y", family(numpyro.sample("log_mean", dist.Normal(0, 2))), obs=y)
 
-    posterior, draws = fit(model, CRPSLoss(), stats.poisson.ppf((np.arange(200) + 0.5) / 200, 4).astype(int))
+    posterior, draws = fit(model, CRPSLoss(), source.ppf((np.arange(200) + 0.5) / 200).astype(int))
     assert f"score function of the {route}" in posterior.estimators["y"]
-    assert abs(draws["log_rate"].mean() - np.log(4)) < draws["log_rate"].std() < 0.1
+    assert abs(draws["log_mean"].mean() - np.log(4)) < draws["log_mean"].std() < 0.1
 
 
 @slow
