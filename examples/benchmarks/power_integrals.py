@@ -1,8 +1,8 @@
 """The cost of a β-loss step against a log-loss step, for each route to the power integral.
 
-A step is one Adam update of a mean-field Gaussian over a regression with five covariates: a draw,
-the linear predictor, the summed loss and its gradient. Steps run in a compiled loop. The two losses
-take turns, and each figure is the median process CPU time.
+A step is one Adam update of `GeneralizedELBO`, with AutoNormal and one particle, on a regression with
+five covariates. Steps run in a compiled loop. The two losses take turns, and each figure is the median
+process CPU time.
 
     python examples/benchmarks/power_integrals.py [--rows 1000] [likelihood ...]
 """
@@ -11,17 +11,20 @@ import argparse
 import platform
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import optax
+from numpyro.infer import SVI, init_to_value
+from numpyro.infer.autoguide import AutoNormal
 
-from numpyro_gvi import BetaLoss, LogLoss, Loss
+from numpyro_gvi import BetaLoss, GeneralizedELBO, LogLoss, Loss
 from numpyro_gvi.losses.integrals import power_integral_route
-from numpyro_gvi.tracing.observations import Observation
 
 COVARIATES = 5
 ROUNDS = 9
@@ -62,23 +65,26 @@ LIKELIHOODS: dict[str, Likelihood] = {
 }
 
 
-def fit(likelihood: Likelihood, loss: Loss, x: jax.Array, y: jax.Array, steps: jax.Array) -> Any:
-    def objective(params: jax.Array, rng_key: jax.Array) -> jax.Array:
-        loc, log_scale = params
-        draw = loc + jnp.exp(log_scale) * jax.random.normal(rng_key, loc.shape)
-        observation = Observation.of("y", likelihood(x @ draw[1:], jnp.exp(draw[0])), y)
-        divergence = jnp.sum((loc**2 + jnp.exp(2 * log_scale)) / 2 - log_scale)
-        return observation.total(loss.evaluate(observation, rng_key).values) + divergence
+def stepper(likelihood: Likelihood, loss: Loss, x: jax.Array, y: jax.Array) -> Callable[[int], jax.Array]:
+    """A function that takes some steps from the start, and returns the last objective."""
 
-    def step(index: jax.Array, state: Any) -> Any:
-        params, moments, _ = state
-        value, gradient = jax.value_and_grad(objective)(params, jax.random.fold_in(jax.random.key(0), index))
-        updates, moments = optimizer.update(gradient, moments)
-        return params + updates, moments, value
+    def model(x: jax.Array, y: jax.Array) -> None:
+        slopes = numpyro.sample("slopes", dist.Normal().expand([COVARIATES]).to_event(1))
+        scale = numpyro.sample("scale", dist.LogNormal())
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("y", likelihood(x @ slopes, scale), obs=y)
 
-    optimizer = optax.adam(1e-3)
-    params = jnp.zeros((2, COVARIATES + 1)).at[1].set(-4.0)
-    return jax.lax.fori_loop(0, steps, step, (params, optimizer.init(params), jnp.zeros(())))[2]
+    start = init_to_value(values={"slopes": jnp.zeros(COVARIATES), "scale": 1.0})
+    guide = AutoNormal(model, init_loc_fn=start, init_scale=0.02)
+    svi = SVI(model, guide, optax.adam(1e-3), GeneralizedELBO(loss=loss, num_particles=1))
+
+    @jax.jit
+    def run(state: Any, x: jax.Array, y: jax.Array, steps: int) -> jax.Array:
+        return jax.lax.fori_loop(0, steps, lambda _, last: svi.update(last[0], x, y), (state, jnp.zeros(())))[
+            1
+        ]
+
+    return partial(run, svi.init(jax.random.key(0), x, y), x, y)
 
 
 def cpu_seconds(function: Callable[..., Any], *arguments: Any) -> float:
@@ -94,12 +100,11 @@ def measure(likelihood: Likelihood, rows: int) -> tuple[str, np.ndarray, np.ndar
     x = jnp.asarray(np.random.default_rng(0).normal(size=(rows, COVARIATES)))
     predictor = x @ jnp.full(COVARIATES, 0.2)
     y = jax.jit(lambda p: likelihood(p, jnp.ones(())).sample(jax.random.key(1)))(predictor)
-    run = jax.jit(lambda loss, x, y, steps: fit(likelihood, loss, x, y, steps))
-    losses = LogLoss(), BetaLoss(0.5, weight=1.0)
-    compiling = [cpu_seconds(run, loss, x, y, 1) for loss in losses]
-    steps = [int(SECONDS_PER_ROUND * 20 / cpu_seconds(run, loss, x, y, 20)) + 5 for loss in losses]
+    runs = [stepper(likelihood, loss, x, y) for loss in (LogLoss(), BetaLoss(0.5, weight=1.0))]
+    compiling = [cpu_seconds(run, 1) for run in runs]
+    steps = [int(SECONDS_PER_ROUND * 20 / cpu_seconds(run, 20)) + 2 for run in runs]
     rounds = [
-        [cpu_seconds(run, loss, x, y, count) / count for loss, count in zip(losses, steps, strict=True)]
+        [cpu_seconds(run, count) / count for run, count in zip(runs, steps, strict=True)]
         for _ in range(ROUNDS)
     ]
     return (

@@ -18,7 +18,7 @@ from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.wrappers import innermost
 
 # A row whose weight is below exp(-80) adds nothing in float32, but its gradient can be 0 * inf.
-_NEGLIGIBLE = -80.0
+_NEGLIGIBLE = math.exp(-80)
 # A lone vector longer than this is taken for a whole data set, as in a Gaussian process.
 _WIDEST_LONE_EVENT = 10
 
@@ -68,7 +68,8 @@ class DensityPowerLoss(Loss):
         log_integral = jnp.where(diverges, 0.0, log_integral)
         log_density = jax.lax.stop_gradient(observation.log_prob())
         log_relative = jax.lax.stop_gradient(jnp.where(power == 0, 0.0, power * log_density) - log_integral)
-        far = log_relative < _NEGLIGIBLE
+        # XLA stores the result of exp. Without it, each use of `far` would recompute the density.
+        far = jnp.exp(log_relative) < _NEGLIGIBLE
         log_density = jnp.where(far, -jnp.inf, _moving_like(log_density, observation.only(~far).log_prob()))
         shift = log_unit / jnp.where(power == 0, 1.0, power)
         values = self._combine(log_density - shift, log_integral, log_unit) - shift

@@ -22,11 +22,12 @@ def bounds_of(support: Any) -> tuple[Any, Any] | None:
     low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
     if low is None and high is None and support is not constraints.real:
         return None
-    return _if_finite(low), _if_finite(high)
+    return (None if is_absent(low) else low), (None if is_absent(high) else high)
 
 
-def _if_finite(end: Any) -> Any:
-    return None if end is None or (not is_traced(end) and np.isinf(end).all()) else end
+def is_absent(end: Any) -> bool:
+    """Whether an end is known, while compiling, to be infinite in every row."""
+    return end is None or (not is_traced(end) and bool(np.isinf(end).all()))
 
 
 class Axis(NamedTuple):

@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import log_ndtr
 
+from numpyro_gvi.losses.integrals.axis import is_absent
 from numpyro_gvi.losses.integrals.general import integrand_of
 from numpyro_gvi.losses.integrals.knots import TRUNCATIONS
 from numpyro_gvi.losses.integrals.quadrature import log_integral_and_mass
@@ -27,14 +28,18 @@ def log_window_integral_and_mass(
     base: dist.Distribution, low: Any, high: Any, batch: tuple[int, ...], power: Any
 ) -> tuple[Array, Array]:
     """``log ∫ p^(1+power)`` and ``log ∫ p`` from ``low`` to ``high``, either of which may be infinite."""
-    low, high = jnp.asarray(low, float), jnp.asarray(high, float)
     if window_route_name(base) == QUADRATURE:
-        return log_integral_and_mass(integrand_of(base, batch)._replace(window=(low, high)), power)
+        window = jnp.asarray(low, float), jnp.asarray(high, float)
+        return log_integral_and_mass(integrand_of(base, batch)._replace(window=window), power)
     bare = innermost(base)
-    low, high = (_standardised(bare, end) for end in (low, high))
-    narrowing = jnp.sqrt(1 + power)
-    log_share = _log_normal_mass(narrowing * low, narrowing * high)
-    return normal(bare, power) + log_share, _log_normal_mass(low, high)
+
+    def log_share(narrowing: Any) -> Array:
+        start, end = (narrowing * _standardised(bare, jnp.asarray(x, float)) for x in (low, high))
+        if is_absent(high):
+            return log_ndtr(-start)
+        return log_ndtr(end) if is_absent(low) else _log_normal_mass(start, end)
+
+    return normal(bare, power) + log_share(jnp.sqrt(1 + power)), log_share(1.0)
 
 
 def _standardised(base: Any, end: Array) -> Array:
