@@ -13,6 +13,7 @@ from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceMeanField_ELBO
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 from numpyro.infer.svi import SVIRunResult, SVIState
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.diagnostics.health import Finding, rival_minimum
 from numpyro_gvi.divergences.base import Divergence
 from numpyro_gvi.errors import GVIError, warn
@@ -376,7 +377,7 @@ def _as_elbo(loss: Any, divergence: Divergence | None, num_particles: int | None
     return GeneralizedELBO(None, divergence, loss.num_particles, loss.vectorize_particles)
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def _constrain(program: Program, raw: Params) -> Params:
     return program.constrain(raw)
 

@@ -88,7 +88,7 @@ class Posterior:
 
     def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, Array]:
         """Draws of the latent and deterministic sites, draws first."""
-        return draw_sites(self._fitted, checked(rng_key), count(num_samples, "num_samples"))
+        return draw_sites(self._fitted, checked(rng_key), count(num_samples, "num_samples"), False)
 
     def predict(self, rng_key: Array, *args: Any, num_samples: int = 1000, **kwargs: Any) -> dict[str, Array]:
         """Fresh draws of the observed and deterministic sites, for these arguments of the model."""

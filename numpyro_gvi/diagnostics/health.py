@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.diagnostics.weights import SiteRows
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.fitting.monitor import moments
@@ -73,7 +73,7 @@ def _rests_on_ties(rows: SiteRows) -> bool:
     return bool(np.median(rows.log_density[kept]) > -np.log(0.1 * step))
 
 
-@jax.jit
+@sized_jit()
 def _sd(fitted: Fitted) -> Array:
     return moments(fitted.program, fitted.data, fitted.setting.params)[1]
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.tracing.program import Noise
@@ -22,7 +23,7 @@ class SiteRows(NamedTuple):
     values: np.ndarray
 
 
-@jax.jit
+@sized_jit()
 def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, Array, Array]]:
     def at_draw(noise: Noise) -> dict[str, tuple[Array, Array]]:
         found = {}

@@ -1,6 +1,5 @@
 """Saying where a step went wrong."""
 
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +7,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer.svi import SVIState
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.stepper import RESERVED, Stepper, is_finite
 from numpyro_gvi.keys import advance
 from numpyro_gvi.objective import Objective
@@ -15,7 +15,7 @@ from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.program import Params
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def _finite_terms(stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> dict[str, Array]:
     # The failed step advanced the key, and nothing else.
     key = advance(state.rng_key, np.uint32(2**32 - 1))

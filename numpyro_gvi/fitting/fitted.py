@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer.svi import SVIState
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.stepper import Stepper
 from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.losses.base import Loss, RowLosses
@@ -131,13 +132,13 @@ def element_labels(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}[{', '.join(map(str, index))}]" if shape else name for index in np.ndindex(shape)]
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def _setting(stepper: Stepper, state: SVIState) -> Setting:
     return stepper.setting(state)
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def draw_sites(fitted: Fitted, rng_key: Array, count: int, paired: bool = False) -> dict[str, Array]:
+@sized_jit(2, 3, repeated=True)
+def draw_sites(fitted: Fitted, rng_key: Array, count: int, paired: bool) -> dict[str, Array]:
     """Draws of the latent and deterministic sites."""
     layout = fitted.layout
     # A deterministic site may depend on a discrete latent, whose posterior the guide does not hold.

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer.svi import SVIState
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.start import Start, find_start
 from numpyro_gvi.fitting.stepper import RESERVED, Stepper, Tracker
@@ -28,8 +29,7 @@ def initial_state(
     """The state, and what the search for a start found, if there was one."""
     program = stepper.program
     given = _checked(program, given or {})
-    rng_key, first_key = _split(rng_key)
-    params, mutable = program.initial_values(data, first_key, given)
+    params, mutable = program.initial_values(data, rng_key, given)
     start = None
     if search and _can_search(program, given):
         has_own = not isinstance(program.guide, DefaultGuide) and objective.redescends(program.layout)
@@ -40,12 +40,6 @@ def initial_state(
     if objective.divergence.needs_checks() and not stepper.is_stock:
         _check_finite(stepper, state, objective, data)
     return state, start
-
-
-@jax.jit
-def _split(rng_key: Array) -> tuple[Array, Array]:
-    first, second = jax.random.split(rng_key)
-    return first, second
 
 
 def _checked(program: Program, given: Params) -> Params:
@@ -79,13 +73,13 @@ def _can_search(program: Program, given: Params) -> bool:
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def _centre(program: Program, data: Data, params: Params) -> Array:
     run = program.run(data, params, program.centre(), sum_discrete=False).model
     return program.layout.pack({name: run.unconstrained(name) for name in program.layout.latents})
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def _assembled(
     stepper: Stepper,
     objective: Objective,
@@ -96,7 +90,7 @@ def _assembled(
     start: Start | None,
     rng_key: Array,
 ) -> SVIState:
-    program = stepper.program
+    program, rng_key = stepper.program, jax.random.split(rng_key)[0]
     params, mutable = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), (params, mutable))
     start_log_sd = jnp.zeros(0)
     if start is not None:
@@ -119,7 +113,7 @@ def _assembled(
     return SVIState(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state[:2]), rng_key)
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def _divergences(
     stepper: Stepper, state: SVIState, objective: Objective, data: Data
 ) -> dict[tuple[str, ...], Array]:

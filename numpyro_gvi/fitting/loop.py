@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.infer.svi import SVIState
 from tqdm.auto import tqdm
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.monitor import Reading, reading
 from numpyro_gvi.fitting.stepper import Stepper, guarded_step
 from numpyro_gvi.keys import advance
@@ -37,7 +38,7 @@ class Chunk(NamedTuple):
     readings: Reading | None
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@sized_jit(0, 1, repeated=True)
 def _chunk(
     stepper: Stepper,
     watched: bool,
@@ -93,7 +94,7 @@ def _chunk(
 
 
 class Progress:
-    """A progress bar, and the size of chunk that keeps it moving."""
+    """A progress bar, and the size of chunk that keeps it moving and lets Ctrl-C through."""
 
     def __init__(self, total: int | None, shown: bool) -> None:
         self.bar = tqdm(total=total, unit=" steps") if shown else None

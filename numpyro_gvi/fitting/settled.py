@@ -1,6 +1,5 @@
 """Whether a run of a fixed length had settled when it ended."""
 
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpyro.infer.svi import SVIState
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.monitor import moments
 from numpyro_gvi.fitting.stepper import Stepper
 from numpyro_gvi.fitting.stopping import is_falling
@@ -20,7 +20,7 @@ _GRADIENTS = 64
 _PROBES = 8
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def _forces(stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> Array:
     """Gradients of the objective, for a change of each parameter that moves the guide by about one sd."""
     flat, unravel = ravel_pytree(stepper.raw_params(state))

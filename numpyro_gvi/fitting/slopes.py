@@ -1,12 +1,12 @@
 """The loss's and the prior's mean slopes and curvatures under the guide, from gradients alone."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.tracing.program import Noise
 
@@ -42,7 +42,7 @@ class Slopes(NamedTuple):
         return curvature if curvature.ndim == 1 else curvature.diagonal()
 
 
-@partial(jax.jit, static_argnums=2)
+@sized_jit(2)
 def _gradients(fitted: Fitted, rng_key: Array, count: int) -> tuple[Array, Array, Array]:
     def at_draw(noise: Noise) -> tuple[Array, Array, Array]:
         point = fitted.point_of(fitted.run(noise).model)

@@ -6,7 +6,6 @@ robust loss itself. Nothing here knows what kind of model it is given.
 """
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.newton import Minimum, at_rest, descend, minimise, trusted_basis
 from numpyro_gvi.gaussians import Diagonal, Gaussian, Triangular, cholesky_of_root
 from numpyro_gvi.keys import fixed_key, streams
@@ -254,7 +254,7 @@ def _by_descent(search: _Search, own: Array | None) -> Start:
     return Start(loc, jnp.full_like(loc, scale), loc[None], jnp.zeros(1))
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0)
 def find_start(
     model: BoundModel, objective: Objective, data: Data, params: Params, share: Any, own: Array | None
 ) -> Start:

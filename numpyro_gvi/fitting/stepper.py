@@ -11,11 +11,13 @@ from numpyro.infer import ELBO
 from numpyro.infer.svi import SVIState
 from numpyro.optim import Adam
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.default_optimiser import DefaultOptimiser, decaying_rate
 from numpyro_gvi.keys import advance, stream
 from numpyro_gvi.objective import GeneralizedELBO, Objective, Setting, Terms
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.fingerprint import Keyed, fingerprint
+from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.program import Noise, Params, Program
 
 #: The key of our own entries among the optimiser's parameters and in the mutable state.
@@ -57,6 +59,10 @@ class Stepper(Keyed):
         self.optim = DefaultOptimiser(program) if optim is None else optim
         how = (elbo, elbo.num_particles) if self.is_stock else elbo.over_particles
         self.key = (program, how, _optimiser_key(optim, program), particles, forward_mode)
+
+    @property
+    def layout(self) -> Layout:
+        return self.program.layout
 
     def raw_params(self, state: SVIState) -> Params:
         return self.optim.get_params(state.optim_state)
@@ -180,7 +186,7 @@ def guarded_step(
     return SVIState(*kept, later.rng_key), jnp.where(good, value, jnp.nan)
 
 
-@partial(jax.jit, static_argnums=(0, 4))
+@sized_jit(0, 4, repeated=True)
 def update(
     stepper: Stepper, state: SVIState, objective: Objective, data: Data, stable: bool
 ) -> tuple[SVIState, Array]:
@@ -188,7 +194,7 @@ def update(
     return step(state, objective, data, stepper.noise(objective, state.rng_key), OWN_RATE)
 
 
-@partial(jax.jit, static_argnums=0)
+@sized_jit(0, repeated=True)
 def evaluate(stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> Array:
     noise = stepper.noise(objective, state.rng_key)
     return stepper.terms(objective, data, stepper.setting(state), noise, state.rng_key).value

@@ -30,9 +30,9 @@ def tolerance(steps: int) -> float:
 
 def is_falling(losses: np.ndarray) -> bool:
     """Whether the objective is still going down by more than its noise, and by enough to matter."""
-    means = np.array([np.median(part) for part in np.array_split(losses.astype(float), min(16, len(losses)))])
-    if len(means) < 4:
+    if len(losses) < 16:
         return True
+    means = np.median(losses[len(losses) % 16 :].reshape(16, -1).astype(float), 1)
     first, second = np.array_split(means, 2)
     noise = np.sqrt(np.mean(np.diff(means) ** 2) / 2) * np.sqrt(1 / len(first) + 1 / len(second))
     return bool(first.mean() - second.mean() > 3 * noise + 0.01 + 1e-6 * abs(second.mean()))

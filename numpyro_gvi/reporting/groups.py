@@ -1,7 +1,6 @@
 """A posterior as the groups of ArviZ's schema."""
 
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.diagnostics.weights import SiteRows
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.fitted import Fitted
@@ -44,7 +44,7 @@ def groups_at(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
     return groups | {"posterior": site_values(fitted.layout, run)}
 
 
-@partial(jax.jit, static_argnums=2)
+@sized_jit(2, repeated=True)
 def _draws(fitted: Fitted, rng_key: Array, count: int) -> Groups:
     def from_guide(noise: Noise) -> Groups:
         return groups_at(fitted, fitted.run(noise).model, noise.key)
@@ -65,7 +65,7 @@ def _draws(fitted: Fitted, rng_key: Array, count: int) -> Groups:
 
 def drawn_groups(fitted: Fitted, rng_key: Array, count: int) -> Groups:
     """The groups that have draws, with leading axes of one chain and ``count`` draws."""
-    shapes = jax.tree.leaves(_draws.eval_shape(fitted, rng_key, count))
+    shapes = jax.tree.leaves(jax.eval_shape(lambda fitted: _draws(fitted, rng_key, count), fitted))
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
     if needed > _MOST_BYTES:
         raise GVIError(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.fitted import Fitted, draw_sites, element_labels
 from numpyro_gvi.keys import fixed_key
 
@@ -18,7 +19,7 @@ _MOST_NUMBERS = 20_000_000
 def summary_table(fitted: Fitted) -> Any:
     import pandas as pd
 
-    shapes = jax.eval_shape(lambda fitted: draw_sites(fitted, fixed_key(), 1), fitted)
+    shapes = jax.eval_shape(lambda fitted: draw_sites(fitted, fixed_key(), 1, False), fitted)
     size = sum(math.prod(leaf.shape) for leaf in shapes.values())
     count = int(np.clip(_MOST_NUMBERS // max(size, 1) // 100 * 100, 100, _MOST_DRAWS))
     draws = jax.device_get(draw_sites(fitted, fixed_key(), count, True))
@@ -29,7 +30,7 @@ def summary_table(fitted: Fitted) -> Any:
     return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), "5%": low, "95%": high}, index)
 
 
-@jax.jit
+@sized_jit()
 def _terms(fitted: Fitted) -> tuple[dict[str, Array], dict[tuple[str, ...], Array]]:
     def of_batch(key: Array) -> Any:
         noise = fitted.noise(key, particles, paired=True)
