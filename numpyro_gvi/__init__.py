@@ -28,6 +28,7 @@ from numpyro_gvi.losses.simulator import Simulator
 from numpyro_gvi.losses.unnormalized import Unnormalized
 from numpyro_gvi.objective import GeneralizedELBO
 from numpyro_gvi.posterior import Posterior
+from numpyro_gvi.reporting.adversary import Adversary
 
 __all__ = [
     "GVI",
@@ -37,6 +38,7 @@ __all__ = [
     "MMD",
     "RBF",
     "ABCLoss",
+    "Adversary",
     "Aggregate",
     "AlphaDivergence",
     "BetaLoss",

@@ -20,7 +20,7 @@ _TINY, _SMALL = 5_000, 100_000
 def _options(level: int) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
-    options = {"xla_backend_optimization_level": level}
+    options: dict[str, Any] = {"xla_backend_optimization_level": level}
     # The older emitters are quicker, but not every JAX has them.
     with_older_emitters = options | {"xla_cpu_use_fusion_emitters": False}
     try:

@@ -75,6 +75,8 @@ class GVI(SVI):
     ('converged', 2.0)
     """
 
+    guide: Any
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -141,7 +143,7 @@ class GVI(SVI):
         return stepper, data
 
     def init(self, rng_key: Array, *args: Any, init_params: Params | None = None, **kwargs: Any) -> SVIState:
-        """As in ``SVI``. Under a robust loss, a Gaussian autoguide starts at the best minimum that is found."""
+        """As in ``SVI``. Under a robust loss, a Gaussian autoguide starts at the best minimum found."""
         if self._passes_through():
             return super().init(rng_key, *args, init_params=init_params, **kwargs)
         stepper, data = self._bind(checked(rng_key), args, kwargs)
@@ -385,8 +387,8 @@ def _constrain(program: Program, raw: Params) -> Params:
 def _check_state(state: Any) -> SVIState:
     if not isinstance(state, SVIState) or RESERVED not in (state.mutable_state or {}):
         raise GVIError(
-            f"This needs a state that GVI made, as from init or result.state, but got a {type(state).__name__}. "
-            "To go on from a stock SVI's result, pass init_params=result.params."
+            "This needs a state that GVI made, as from init or result.state, but got a "
+            f"{type(state).__name__}. To go on from a stock SVI's result, pass init_params=result.params."
         )
     return state
 

@@ -90,7 +90,7 @@ class Objective(Node):
 
     @property
     def couples_rows(self) -> bool:
-        parts = [self.default, *self.by_site.values(), *self.divergence.terms()]
+        parts: list[Any] = [self.default, *self.by_site.values(), *self.divergence.terms()]
         return any(part.couples_rows for part in parts)
 
     @property
@@ -170,7 +170,9 @@ class Objective(Node):
         if over_particles is None:
             each = jax.vmap(at_particle, (PARTICLE_AXES,), axis_name=_AXIS)(noise)
         else:
-            each = over_particles(lambda own: at_particle(Noise(*own, noise.rows)), (noise.normal, noise.key))
+            each = over_particles(
+                lambda own: at_particle(Noise(own[0], own[1], noise.rows)), (noise.normal, noise.key)
+            )
         first = jax.tree.map(lambda leaf: leaf[0], each.mutable)
         return jax.tree.map(jnp.mean, each._replace(mutable={}))._replace(mutable=first)
 
@@ -248,14 +250,14 @@ class Objective(Node):
             or jnp.ndim(self.default.weight)
         ):
             raise GVIError(
-                f"The discrete latent sites {list(layout.discrete)} can be summed out only under one LogLoss. "
-                "If one is data, pass it; otherwise write the likelihood as a MixtureSameFamily."
+                f"The discrete latent sites {list(layout.discrete)} can be summed out only under one "
+                "LogLoss. If one is data, pass it; otherwise write the likelihood as a MixtureSameFamily."
             )
         for name, latent in layout.latents.items():
             if latent.parents & set(layout.discrete):
                 raise GVIError(
-                    f"The prior of {name!r} depends on the discrete {sorted(latent.parents & set(layout.discrete))}. "
-                    "Write it as a MixtureSameFamily."
+                    f"The prior of {name!r} depends on the discrete "
+                    f"{sorted(latent.parents & set(layout.discrete))}. Write it as a MixtureSameFamily."
                 )
 
 
@@ -267,8 +269,8 @@ def _checked_loss(loss: Any) -> Loss:
         raise GVIError(f"Pass an instance, {loss.__name__}(...), and not the class.")
     if not isinstance(loss, Loss):
         raise GVIError(
-            f"A loss is an object such as LogLoss() or BetaLoss(0.5), or a dict of them by site, not {loss!r}. "
-            "Wrap a function in GibbsLoss."
+            "A loss is an object such as LogLoss() or BetaLoss(0.5), or a dict of them by site, not "
+            f"{loss!r}. Wrap a function in GibbsLoss."
         )
     return loss
 

@@ -10,6 +10,7 @@ from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.diagnostics.health import Finding, findings
 from numpyro_gvi.diagnostics.weights import SiteRows, site_rows
+from numpyro_gvi.duality.game import Game
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.fitted import Fitted, draw_sites
 from numpyro_gvi.fitting.stepper import RESERVED
@@ -17,6 +18,7 @@ from numpyro_gvi.keys import checked, streams
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.pytree import count
 from numpyro_gvi.reporting import groups, text
+from numpyro_gvi.reporting.adversary import Adversary
 from numpyro_gvi.reporting.arviz_data import to_arviz
 from numpyro_gvi.reporting.labels import Columns, row_index
 from numpyro_gvi.reporting.tables import shares_table, summary_table
@@ -124,6 +126,19 @@ class Posterior:
         self._require_own_objective("shares")
         return shares_table(self._fitted, self.estimators)
 
+    def adversary(self, rng_key: Array, *, annealed: bool = False) -> Adversary:
+        """The dual game's report: does the prior fight the data, and is the guide too stiff?
+
+        Parameters
+        ----------
+        annealed
+            Estimate KL's gap by annealed importance sampling, which is slower but reaches further.
+        """
+        self._require_own_objective("adversary")
+        if not self._fitted.layout.size:
+            raise GVIError("The model has no continuous latent site, so there is no prior to play against.")
+        return Adversary(Game(self._fitted, checked(rng_key)), annealed)
+
     def _require_own_objective(self, what: str) -> None:
         if self._stock_loss is not None:
             raise GVIError(
@@ -147,6 +162,8 @@ class Posterior:
         drawn = groups.drawn_groups(fitted, checked(rng_key), count(num_samples, "num_samples"))
         dimensions = groups.Dimensions(fitted.layout, coords, dims, self._indices)
         datasets = groups.datasets(fitted, drawn, self._rows, dimensions)
+        if self._stock_loss is None and fitted.layout.size and self.status != "diverged":
+            datasets["adversary"] = self.adversary(rng_key).to_dataset()
         return to_arviz(datasets, self._description | {"status": self.status})
 
     @property

@@ -55,9 +55,9 @@ def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
         )
     if ignored > weights.size / 2:
         return Finding(
-            f"The fit ignores {ignored:,} of the {weights.size:,} rows of {name!r}. Either it began far from the "
-            "data, where a robust loss is flat, or the model or its prior does not suit them. Leave the guide "
-            "out or pass init_params, or lower the loss's power."
+            f"The fit ignores {ignored:,} of the {weights.size:,} rows of {name!r}. Either it began far "
+            "from the data, where a robust loss is flat, or the model or its prior does not suit them. "
+            "Leave the guide out or pass init_params, or lower the loss's power."
         )
     return None
 
@@ -85,9 +85,9 @@ def _vague_prior(fitted: Fitted, start_log_sd: np.ndarray, rows: dict[str, SiteR
     if not widening > math.log(_WIDENING):
         return None
     return Finding(
-        f"The fit left the data and ended at the prior, {math.exp(widening):.0f} times as wide as the minimum "
-        "that it started from. A robust loss gains only so much from each row, and that did not pay for leaving "
-        "priors this vague. Tighten the priors, or lower the loss's power."
+        f"The fit left the data and ended at the prior, {math.exp(widening):.0f} times as wide as the "
+        "minimum that it started from. A robust loss gains only so much from each row, and that did not "
+        "pay for leaving priors this vague. Tighten the priors, or lower the loss's power."
     )
 
 
@@ -122,8 +122,8 @@ def _of_divergence(fitted: Fitted) -> list[Finding | None]:
         if collapsed
         else None,
         Finding(
-            f"The fit has ignored the data: {divergence!r} holds {listed([fitted.labels[i] for i in held])} up to "
-            f"{distance.max():.0f} standard errors nearer the prior than Bayes' rule would. {_SAFE}"
+            f"The fit has ignored the data: {divergence!r} holds {listed([fitted.labels[i] for i in held])} "
+            f"up to {distance.max():.0f} standard errors nearer the prior than Bayes' rule would. {_SAFE}"
         )
         if held.size
         else None,
@@ -146,7 +146,7 @@ def rival_minimum(fitted: Fitted, start: Start | None) -> Finding | None:
     where = np.argmax(np.abs(offsets[rival]) / np.linalg.norm(root, axis=1))
     return Finding(
         f"Another minimum is nearly as good ({scores[rival] - scores.min():.1f} higher): there "
-        f"{fitted.labels[where]} is {minima[rival, where]:.3g}, not {loc[where]:.3g}, on its unconstrained scale. "
-        "The posterior describes only the best one.",
+        f"{fitted.labels[where]} is {minima[rival, where]:.3g}, not {loc[where]:.3g}, on its unconstrained "
+        "scale. The posterior describes only the best one.",
         stalls=False,
     )

@@ -25,7 +25,7 @@ class SiteRows(NamedTuple):
 
 @sized_jit()
 def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, Array, Array]]:
-    def at_draw(noise: Noise) -> dict[str, tuple[Array, Array]]:
+    def at_draw(noise: Noise) -> dict[str, tuple[Array, ...]]:
         found = {}
         for name, (site, losses) in fitted.rows(fitted.run(noise).model, noise.key).items():
             loss = fitted.losses[name]

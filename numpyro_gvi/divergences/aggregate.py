@@ -86,7 +86,7 @@ class _Rows(Pair):
     def q_gaussian(self) -> None:
         return None
 
-    def prior_gaussian(self) -> None:
+    def prior_gaussian(self, *, stepwise: bool = False) -> None:
         return None
 
     def sample_q(self, count: int) -> Array:

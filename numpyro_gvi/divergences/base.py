@@ -86,7 +86,7 @@ class Divergence(Node):
         raise GVIError(f"{type(self).__name__} must define between(self, pair).")
 
     def estimate(self, pair: Pair) -> Estimate:
-        """The value by site, with the routes that were taken. Raise ``pair.refusal(...)`` if there is none."""
+        """The value by site, with its routes. Raise ``pair.refusal(...)`` if there is none."""
         require_proper(pair)
         require_unscaled(pair)
         value = self.between(pair)

@@ -11,11 +11,12 @@ from jax import Array
 from numpyro_gvi.divergences.base import Divergence, Estimate
 from numpyro_gvi.divergences.kl import gaussian_kl
 from numpyro_gvi.divergences.quadrature import (
-    finite_log_densities,
     mean_unless_heavy,
     prior_bulk,
+    prior_grid,
     q_bulk,
     unless_divergent,
+    where_alive,
     wide_grid,
 )
 from numpyro_gvi.divergences.renyi import Renyi
@@ -62,12 +63,11 @@ class MixtureSampled(Divergence, ABC):
             points, weights = wide_grid(bulk, 1024)
             fineness = [jnp.log(jnp.hypot(points - other.centre, other.spread)) for other in bulks]
             share = jax.nn.sigmoid(4 * (fineness[1 - under] - fineness[under]))
-            for law in (0, 1):
-                _, log_q, log_prior, alive = finite_log_densities(pair, points, bulks[law], law)
-                other_is_zero = ~jnp.isfinite(log_q - log_prior)
-                log_ratio = jnp.where(other_is_zero, 1e30 * (1 - 2 * law), log_q - log_prior)
-                density = jnp.where(alive, jnp.exp((log_q, log_prior)[law]), 0.0)
-                terms = share * weights * density * self.damped(log_ratio)
+            for law, log_density in enumerate((pair.coordinate_log_q, pair.coordinate_log_prior)):
+                safe, density = where_alive(log_density, points, bulks[law])
+                log_ratio = _coordinate_log_ratios(pair, safe)
+                log_ratio = jnp.where(jnp.isfinite(log_ratio), log_ratio, 1e30 * (1 - 2 * law))
+                terms = jnp.where(density > 0, share * weights * density * self.damped(log_ratio), 0.0)
                 total += unless_divergent(terms).sum() if under == law else terms.sum()
         return total
 
@@ -135,8 +135,8 @@ class FDivergence(MixtureSampled):
         damped = values / (1 + np.exp(logs))
         if not _is_straight(damped[[0, 10, 20]]):
             raise GVIError(
-                "This generator grows like a power of 1 / t at 0, so the divergence is infinite for any guide "
-                "that is much narrower than the prior. Use ReverseKL()."
+                "This generator grows like a power of 1 / t at 0, so the divergence is infinite for any "
+                "guide that is much narrower than the prior. Use ReverseKL()."
             )
         # f grows like t^order; an overflow at the far end makes the straightness test fail, as it should.
         near = damped[(logs == 8) | (logs == 10)]
@@ -170,6 +170,10 @@ class FDivergence(MixtureSampled):
         return estimate.mapped(pair, lambda value: jnp.where(finite, value, jnp.inf))
 
 
+def _coordinate_log_ratios(pair: Pair, points: Array) -> Array:
+    return jax.vmap(lambda point: pair.coordinate_log_q(point) - pair.coordinate_log_prior(point))(points)
+
+
 def _is_straight(three: np.ndarray) -> bool:
     return bool(abs(three[0] - 2 * three[1] + three[2]) <= 1e-3 * (1 + np.abs(three).min()))
 
@@ -197,10 +201,8 @@ def _reverse_kl(pair: Pair) -> Estimate:
         if q.size <= DENSE_LIMIT or isinstance(q, Diagonal):
             return Estimate.of(pair, gaussian_kl(prior, q), "closed form")
     if pair.factorised:
-        bulk = prior_bulk(pair)
-        points, weights = wide_grid(bulk)
-        _, log_q, log_prior, alive = finite_log_densities(pair, points, bulk, 1)
-        terms = jnp.where(alive, weights * jnp.exp(log_prior) * (log_prior - log_q), 0.0)
+        points, mass = prior_grid(pair, 512)
+        terms = -mass * _coordinate_log_ratios(pair, points)
         return Estimate.of(pair, unless_divergent(terms).sum(), "quadrature")
     terms = jax.vmap(lambda point: pair.log_prior(point) - pair.log_q(point))(
         pair.sample_prior(pair.draws(_DRAWS))

@@ -1,6 +1,7 @@
 """An integral probability metric whose critic is trained in the same step as the guide."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -90,7 +91,7 @@ class _LipschitzNetwork:
     def init(key: Array, x: Array) -> list[tuple[Array, Array]]:
         sizes = len(x), _WIDTH, _WIDTH, 1
         layers = []
-        for index, shape in enumerate(zip(sizes[:-1], sizes[1:], strict=True)):
+        for index, shape in enumerate(pairwise(sizes)):
             weights = jax.nn.initializers.orthogonal()(stream(key, index), shape)
             layers.append((weights, jnp.zeros(shape[1])))
         return layers

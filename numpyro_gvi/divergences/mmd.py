@@ -50,9 +50,7 @@ class MMD(Metric):
         if gaussians and (pair.size <= DENSE_LIMIT or isinstance(gaussians[0], Diagonal)):
             q, prior = gaussians
             self.kernel(q.loc, prior.loc)  # Checks the number of bandwidths.
-            square = (
-                self._mean_kernel(q, q) - 2 * self._mean_kernel(q, prior) + self._mean_kernel(prior, prior)
-            )
+            square = self.mean_kernel(q, q) - 2 * self.mean_kernel(q, prior) + self.mean_kernel(prior, prior)
             route = "closed form"
         else:
             count = pair.draws(_DRAWS, 512)
@@ -65,7 +63,8 @@ class MMD(Metric):
         others = 1 - jnp.eye(len(points))
         return jnp.sum(gram(self.kernel, points, points) * others) / others.sum()
 
-    def _mean_kernel(self, first: Gaussian, second: Gaussian) -> Array:
+    def mean_kernel(self, first: Gaussian, second: Gaussian) -> Array:
+        """The RBF kernel's mean over two Gaussians."""
         assert isinstance(self.kernel, RBF)
         width = jnp.broadcast_to(self.kernel.bandwidth, (first.size,))
         blurred: Gaussian

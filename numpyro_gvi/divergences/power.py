@@ -115,7 +115,7 @@ class ChiSquared(PowerDivergence):
 
 
 class Hellinger(PowerFamily):
-    """The squared Hellinger distance ``1 - ∫ sqrt(q prior)``. It is bounded, so the posterior tends to collapse.
+    """The squared Hellinger distance ``1 - ∫ sqrt(q prior)``. It is bounded: fits tend to collapse.
 
     Examples
     --------

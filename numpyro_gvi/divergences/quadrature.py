@@ -74,18 +74,20 @@ def wide_grid(bulk: Bulk, count: int = 512, reach: float = 12.0) -> tuple[Array,
     return bulk.centre + bulk.spread * np.sinh(middles), bulk.spread * np.cosh(middles) * (2 * reach / count)
 
 
-def finite_log_densities(
-    pair: Pair, points: Array, bulk: Bulk, under: int
-) -> tuple[Array, Array, Array, Array]:
-    """The points, both log-densities there, and whether density ``under`` (0: q, 1: prior) is not 0.
-
-    Points where it is 0 are moved into the bulk, because an overflow there would poison the gradient.
-    """
-    evaluate = jax.vmap(pair.coordinate_log_densities)
-    height = stop_gradient(evaluate(points)[under]) + jnp.log(bulk.spread)
+def where_alive(log_density: Integrand, points: Array, bulk: Bulk) -> tuple[Array, Array]:
+    """The points and the density there. Where it is 0 they are moved: an overflow poisons gradients."""
+    height = stop_gradient(jax.vmap(log_density)(points)) + jnp.log(bulk.spread)
     alive = jnp.isfinite(height) & (height > -60)
     points = jnp.where(alive, points, bulk.centre)
-    return points, *evaluate(points), alive
+    return points, jnp.where(alive, jnp.exp(jax.vmap(log_density)(points)), 0.0)
+
+
+def prior_grid(pair: Pair, count: int = 1024) -> tuple[Array, Array]:
+    """A `wide_grid` over each coordinate of an elementwise prior, with the mass at each point."""
+    bulk = prior_bulk(pair)
+    points, weights = wide_grid(bulk, count)
+    points, density = where_alive(pair.coordinate_log_prior, points, bulk)
+    return points, weights * density
 
 
 def unless_divergent(terms: Array) -> Array:

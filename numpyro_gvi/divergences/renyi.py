@@ -90,8 +90,7 @@ class Renyi(Divergence):
         if pair.factorised:
 
             def by_coordinate(point: Array) -> Array:
-                log_q, log_prior = pair.coordinate_log_densities(point)
-                return alpha * log_q + (1 - alpha) * log_prior
+                return alpha * pair.coordinate_log_q(point) + (1 - alpha) * pair.coordinate_log_prior(point)
 
             return Estimate.of(pair, self._by_quadrature(pair, by_coordinate, alpha), "quadrature")
 

@@ -8,11 +8,9 @@ from jax.scipy.special import ndtri
 from numpyro_gvi.divergences.base import Estimate
 from numpyro_gvi.divergences.metric import Metric, safe_sqrt
 from numpyro_gvi.divergences.quadrature import (
-    finite_log_densities,
     mean_unless_heavy,
-    prior_bulk,
+    prior_grid,
     unless_divergent,
-    wide_grid,
 )
 from numpyro_gvi.divergences.requirements import additive_scale, require_proper, require_unscaled
 from numpyro_gvi.errors import GVIError
@@ -98,10 +96,7 @@ class Wasserstein(Metric):
 
 def normal_scores(pair: Pair) -> tuple[Array, Array, Array]:
     """A grid over each coordinate of a factorised prior: points, masses, and Normal scores of their ranks."""
-    bulk = prior_bulk(pair)
-    points, weights = wide_grid(bulk, 1024)
-    points, _, log_prior, alive = finite_log_densities(pair, points, bulk, 1)
-    mass = jnp.where(alive, weights * jnp.exp(log_prior), 0.0)
+    points, mass = prior_grid(pair)
     mass = mass / mass.sum(0)
     # Each tail is summed from its own end, as 1 - cdf has no digits left there.
     below, above = jnp.cumsum(mass, 0) - mass / 2, jnp.cumsum(mass[::-1], 0)[::-1] - mass / 2
@@ -113,9 +108,14 @@ def _gaussian_cost(q: Gaussian, prior: Gaussian) -> Array:
     shift = jnp.sum((q.loc - prior.loc) ** 2)
     if isinstance(q, Diagonal) and isinstance(prior, Diagonal):
         return shift + jnp.sum((q.scale - prior.scale) ** 2)
+    return shift + jnp.sum((q.tril - matching_root(q, prior)) ** 2)
+
+
+def matching_root(q: Gaussian, prior: Gaussian) -> Array:
+    """The root of the prior's covariance that, driven by the guide's noise, gives the optimal coupling."""
     # The best rotation of one root onto the other is a stationary point, so it needs no gradient.
     left, _, right = jnp.linalg.svd(jax.lax.stop_gradient(prior.tril.T @ q.tril))
-    return shift + jnp.sum((q.tril - prior.tril @ left @ right) ** 2)
+    return prior.tril @ left @ right
 
 
 def coupled_draws(pair: Pair, count: int) -> tuple[Array, Array]:

@@ -63,7 +63,8 @@ class DefaultOptimiser:
 
     def _moved(self, raw: Params, step: Params) -> tuple[Params, Params]:
         """The other parameters after a step, unconstrained, and the slots' parameters, constrained."""
-        before, slotted = self.program.constrain(raw), {}
+        before = self.program.constrain(raw)
+        slotted: Params = {}
         for slot in self.slots:
             loc, scale, shift, stretch = (
                 before[slot.loc],

@@ -1,6 +1,5 @@
 """Saying where a step went wrong."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

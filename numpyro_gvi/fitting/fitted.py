@@ -13,7 +13,7 @@ from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.stepper import Stepper
-from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.keys import fixed_key, streams
 from numpyro_gvi.losses.base import Loss, RowLosses
 from numpyro_gvi.objective import Objective, Setting
 from numpyro_gvi.tracing.arguments import Data
@@ -125,7 +125,7 @@ class Fitted:
     ) -> Any:
         """``fn`` of the noise of each of ``count`` draws from the guide: stacked, or their mean."""
         noise = self.noise(rng_key, count, paired=paired)
-        return self.in_batches(lambda own: fn(Noise(*own, {})), noise[:2], mean)
+        return self.in_batches(lambda own: fn(Noise(own[0], own[1], {})), noise[:2], mean)
 
 
 def element_labels(name: str, shape: tuple[int, ...]) -> list[str]:
@@ -149,3 +149,16 @@ def draw_sites(fitted: Fitted, rng_key: Array, count: int, paired: bool) -> dict
         return {name: jnp.asarray(sites[name]["value"]) for name in names}
 
     return fitted.over_draws(draw, jax.random.split(rng_key)[0], count, paired=paired)
+
+
+@sized_jit()
+def repeated_terms(fitted: Fitted, rng_key: Array) -> tuple[dict[str, Array], dict[tuple[str, ...], Array]]:
+    """Sixteen independent, careful estimates of each loss and of each share of the divergence."""
+
+    def of_batch(key: Array) -> Any:
+        noise = fitted.noise(key, particles, paired=True)
+        terms = fitted.objective.terms(fitted.program, fitted.data, fitted.setting, noise, key, precise=True)
+        return terms.losses, terms.divergences
+
+    particles = int(np.clip(2**16 // (fitted.layout.rows + fitted.layout.size), 2, 256)) // 2 * 2
+    return jax.lax.map(of_batch, streams(rng_key, 16))

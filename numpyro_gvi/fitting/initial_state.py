@@ -138,9 +138,9 @@ def _check_finite(stepper: Stepper, state: SVIState, objective: Objective, data:
     for sites, share in jax.device_get(shares).items():
         if not np.isfinite(share):
             raise GVIError(
-                f"{objective.divergence!r} is infinite at {', '.join(map(repr, sites))}, or too heavy-tailed to "
-                "estimate: the guide has mass, or a spread, where the prior has next to none, or the other way "
-                "round. A Gaussian guide's tail always outruns a HalfNormal's or a Gamma's, and a Cauchy prior "
-                "has no moments. Use KL() or Renyi(0.5) there, as PerSite can, or change that prior; if the "
-                "guide is only too wide, lower its init_scale."
+                f"{objective.divergence!r} is infinite at {', '.join(map(repr, sites))}, or too "
+                "heavy-tailed to estimate: the guide has mass, or a spread, where the prior has next to "
+                "none, or the other way round. A Gaussian guide's tail always outruns a HalfNormal's or a "
+                "Gamma's, and a Cauchy prior has no moments. Use KL() or Renyi(0.5) there, as PerSite can, "
+                "or change that prior; if the guide is only too wide, lower its init_scale."
             )

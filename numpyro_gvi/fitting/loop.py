@@ -13,7 +13,7 @@ from numpyro.infer.svi import SVIState
 from tqdm.auto import tqdm
 
 from numpyro_gvi.compiling import sized_jit
-from numpyro_gvi.fitting.monitor import Reading, reading
+from numpyro_gvi.fitting.monitor import reading
 from numpyro_gvi.fitting.stepper import Stepper, guarded_step
 from numpyro_gvi.keys import advance
 from numpyro_gvi.objective import Objective
@@ -35,7 +35,8 @@ class Chunk(NamedTuple):
     losses: Any
     #: The sum of the iterates, less as many copies of the first state's, which keeps float32's digits.
     travel: Params
-    readings: Reading | None
+    #: A `Reading` for each block, if the loop is watched.
+    readings: Any
 
 
 @sized_jit(0, 1, repeated=True)
@@ -161,5 +162,5 @@ def traced_run(
         return (chunk.state, carry[1] & (chunk.steps == asked)), chunk.losses
 
     sizes = np.minimum(steps - np.arange(0, steps, size), size)
-    (state, _), losses = jax.lax.scan(run_chunk, (state, jnp.array(True)), sizes)
+    (state, _), losses = jax.lax.scan(run_chunk, (state, jnp.array(True)), jnp.asarray(sizes))
     return state, losses.ravel()[:steps]

@@ -20,9 +20,9 @@ _DRAWS = 16
 class Reading(NamedTuple):
     """The means and sds of some unconstrained coordinates, and some of the model's own parameters."""
 
-    mean: Array
-    sd: Array
-    params: Array
+    mean: Any
+    sd: Any
+    params: Any
 
 
 def _some(values: Array) -> Array:

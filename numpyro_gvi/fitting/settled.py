@@ -1,6 +1,5 @@
 """Whether a run of a fixed length had settled when it ended."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,6 +21,10 @@ class Slopes(NamedTuple):
     points: np.ndarray
     loss: np.ndarray
     prior: np.ndarray
+    #: The part of `prior` that comes from the priors of a coordinate's children.
+    children: np.ndarray
+    #: The gradient of the guide's log-density; NaN if that is known only at its draws.
+    guide: np.ndarray
 
     @property
     def sd(self) -> np.ndarray:
@@ -43,19 +48,38 @@ class Slopes(NamedTuple):
 
 
 @sized_jit(2)
-def _gradients(fitted: Fitted, rng_key: Array, count: int) -> tuple[Array, Array, Array]:
-    def at_draw(noise: Noise) -> tuple[Array, Array, Array]:
-        point = fitted.point_of(fitted.run(noise).model)
-        loss = jax.grad(lambda point: fitted.loss(fitted.model_at(point), noise.key))(point)
-        return point, loss, -jax.grad(lambda point: fitted.log_prior(fitted.model_at(point)))(point)
+def _gradients(fitted: Fitted, rng_key: Array, count: int) -> tuple[Array, ...]:
+    layout = fitted.layout
+    dependent = [name for name, latent in layout.latents.items() if latent.parents - {name}]
+    invertible = all(piece.invertible for piece in fitted.program.pieces.pieces)
+
+    def at_draw(noise: Noise) -> tuple[Array, ...]:
+        pair = fitted.pair(rng_key, noise)
+
+        def terms(point: Array) -> tuple[Array, ...]:
+            run = fitted.model_at(point)
+            return (
+                fitted.loss(run, noise.key),
+                -fitted.log_prior(run),
+                *(-run.log_joint_prior([k]) for k in dependent),
+            )
+
+        values, pull_back = jax.vjp(terms, pair.point)
+        units = np.eye(len(values), dtype=pair.point.dtype)
+        loss, prior, *of_children = (pull_back(tuple(unit))[0] for unit in units)
+        children = jnp.zeros_like(loss)
+        for name, gradient in zip(dependent, of_children, strict=True):
+            children += gradient.at[layout.indices([name])].set(0.0)
+        guide = jax.grad(pair.log_q)(pair.point) if invertible else jnp.full_like(loss, jnp.nan)
+        return pair.point, loss, prior, children, guide
 
     return fitted.over_draws(at_draw, rng_key, count, paired=True)
 
 
 def slopes(fitted: Fitted, rng_key: Array) -> Slopes:
     size = fitted.layout.size
-    affordable = int(np.clip(2 ** int(np.log2(2e7 / (fitted.layout.rows + size))), 32, 1024))
-    count = max(affordable, 8 * size) if size <= DENSE_CURVATURE else min(affordable, 256)
+    affordable = int(np.clip(2 ** int(np.log2(1 + 2e7 / (fitted.layout.rows + size))), 32, 1024))
+    count = max(affordable, 8 * size) if size <= DENSE_CURVATURE else min(affordable, 128)
     found = [np.asarray(part, float) for part in _gradients(fitted, rng_key, count)]
-    usable = np.isfinite(np.hstack(found)).all(1)
+    usable = np.isfinite(np.hstack(found[:3])).all(1)
     return Slopes(*(part[usable] for part in found))

@@ -112,7 +112,7 @@ class _Search:
         """The log-loss of the kept rows, weighted as if they were all the rows."""
         run, by_row = self.run(point), []
         for name in self.objective.losses(self.layout):
-            site, weight = run.observations[name], 1.0
+            site, weight = run.observations[name], jnp.ones(())
             if name in kept:
                 weight = jnp.broadcast_to(site.mask, site.shape).sum() / jnp.maximum(kept[name].sum(), 1)
                 site = site.only(kept[name])
@@ -120,7 +120,7 @@ class _Search:
         return self._terms(run, by_row), kept
 
     def kept(self, point: Array, chance: dict[str, Array] | None, first: Any, trims: Any) -> dict[str, Array]:
-        """At ``first``, d + 1 rows chosen by ``chance``; later, the likeliest rows. All, unless it ``trims``."""
+        """At ``first``, d + 1 rows by ``chance``; later, the likeliest. All, unless it ``trims``."""
         observations, kept = self.run(point).observations, {}
         for name in self.robust:
             site = observations[name]
@@ -245,9 +245,8 @@ def _by_descent(search: _Search, own: Array | None) -> Start:
 
     def rise(scale: Array) -> Array:
         return (
-            sum(jnp.sum(search.energy(point + way * scale * signs, units)[0] - at_point) for way in (1, -1))
-            / 2
-        )
+            sum(search.energy(point + way * scale * signs, units)[0] for way in (1, -1)) / 2 - at_point
+        ).sum()
 
     scale = jnp.max(jnp.where(jax.lax.map(rise, scales) < len(point), scales, scales[-1]))
     loc = search.whole(point)

@@ -1,6 +1,5 @@
 """One step of the optimisation, as a pure function of the state, the objective and the data."""
 
-from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,12 +31,12 @@ _UNIT_TOLERANCE = 0.1
 class Tracker(NamedTuple):
     """What a fit keeps beside the optimiser's state."""
 
-    step: Array
+    step: Any
     log_units: dict[str, Array]
     #: A running average of the units under the guide.
     followed: dict[str, Array]
     #: Each coordinate's log sd at the start, where a search found one.
-    start_log_sd: Array
+    start_log_sd: Any
 
 
 class Stepper(Keyed):
@@ -56,7 +55,7 @@ class Stepper(Keyed):
     ) -> None:
         self.program, self.elbo, self.particles, self.forward_mode = program, elbo, particles, forward_mode
         self.is_stock, self.is_default = not isinstance(elbo, GeneralizedELBO), optim is None
-        self.optim = DefaultOptimiser(program) if optim is None else optim
+        self.optim: Any = DefaultOptimiser(program) if optim is None else optim
         how = (elbo, elbo.num_particles) if self.is_stock else elbo.over_particles
         self.key = (program, how, _optimiser_key(optim, program), particles, forward_mode)
 
@@ -126,10 +125,12 @@ class Stepper(Keyed):
     def with_raw_params(self, optim_state: Any, raw: Params) -> Any:
         """The optimiser's state with other parameters in it, wherever it keeps them."""
         leaves, structure = jax.tree.flatten(optim_state)
-        places = jax.tree.leaves(self.optim.get_params(structure.unflatten(map(_Place, range(len(leaves))))))
+        places = jax.tree.leaves(
+            self.optim.get_params(jax.tree.unflatten(structure, map(_Place, range(len(leaves)))))
+        )
         for place, leaf in zip(places, jax.tree.leaves(raw), strict=True):
             leaves[place.index] = leaf
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 class _Place:
@@ -147,7 +148,7 @@ def _runs_its_own_loop(optim: Any) -> bool:
     return type(optim).eval_and_update is not Adam.eval_and_update
 
 
-def _optimiser_key(optim: Any, program: Program) -> Hashable:
+def _optimiser_key(optim: Any, program: Program) -> Any:
     """Equal for two optimisers that do the same, so that a new ``Adam(0.01)`` compiles nothing."""
     if optim is None or _runs_its_own_loop(optim):
         return optim

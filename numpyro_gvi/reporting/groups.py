@@ -69,8 +69,9 @@ def drawn_groups(fitted: Fitted, rng_key: Array, count: int) -> Groups:
     needed = sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
     if needed > _MOST_BYTES:
         raise GVIError(
-            f"{count:,} draws for each of {fitted.layout.rows:,} rows would take {needed / 2**30:.0f} GB. Lower "
-            f"num_samples to {max(1, count * _MOST_BYTES // needed):,}, or use sample() for the latents alone."
+            f"{count:,} draws for each of {fitted.layout.rows:,} rows would take {needed / 2**30:.0f} GB. "
+            f"Lower num_samples to {max(1, count * _MOST_BYTES // needed):,}, or use sample() for the "
+            "latents alone."
         )
     return jax.tree.map(lambda leaf: np.asarray(leaf)[None], _draws(fitted, rng_key, count))
 

@@ -4,12 +4,9 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from numpyro_gvi.compiling import sized_jit
-from numpyro_gvi.fitting.fitted import Fitted, draw_sites, element_labels
+from numpyro_gvi.fitting.fitted import Fitted, draw_sites, element_labels, repeated_terms
 from numpyro_gvi.keys import fixed_key
 
 _MOST_DRAWS = 20_000
@@ -30,22 +27,10 @@ def summary_table(fitted: Fitted) -> Any:
     return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), "5%": low, "95%": high}, index)
 
 
-@sized_jit()
-def _terms(fitted: Fitted) -> tuple[dict[str, Array], dict[tuple[str, ...], Array]]:
-    def of_batch(key: Array) -> Any:
-        noise = fitted.noise(key, particles, paired=True)
-        return fitted.objective.terms(fitted.program, fitted.data, fitted.setting, noise, key, precise=True)[
-            :2
-        ]
-
-    particles = int(np.clip(2**18 // (fitted.layout.rows + fitted.layout.size), 2, 64)) // 2 * 2
-    return jax.lax.map(of_batch, jax.random.split(jnp.asarray(fixed_key()), 16))
-
-
 def shares_table(fitted: Fitted, estimators: dict[str, str]) -> Any:
     import pandas as pd
 
-    losses, divergences = jax.device_get(_terms(fitted))
+    losses, divergences = jax.device_get(repeated_terms(fitted, fixed_key()))
     terms = [((name,), "loss", values) for name, values in losses.items()]
     order = {name: place for place, name in enumerate(fitted.layout.latents)}
     terms += [

@@ -47,7 +47,8 @@ def discounted_text(name: str, weights: np.ndarray, index: np.ndarray | None) ->
     flags, rows = weights < DISCOUNTED, int(np.sum(~np.isnan(weights)))
     if not flags.any():
         return f"Discounted rows of {name}: none of {rows:,}."
-    return f"Discounted rows of {name} ({flags.sum():,} of {rows:,}, weight below {DISCOUNTED}): {listed(row_names(flags, index), 20)}."
+    names = listed(row_names(flags, index), 20)
+    return f"Discounted rows of {name} ({flags.sum():,} of {rows:,}, weight below {DISCOUNTED}): {names}."
 
 
 def estimators_text(estimators: dict[str, str]) -> list[str]:

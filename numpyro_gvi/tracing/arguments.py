@@ -47,7 +47,7 @@ def _is_table(value: Any) -> bool:
 def _as_array(value: Any) -> Any:
     """A numeric NumPy array with NaN for missing entries, or ``value`` if it holds something else."""
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan) if np.ma.is_masked(value) else value.data
+        return np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value.data
     try:
         array = np.asarray(value)
         if array.dtype == object:

@@ -100,7 +100,7 @@ def _is_float(array: Any) -> bool:
 
 
 def _check_precision(array: np.ndarray) -> None:
-    if array.dtype != np.float64 or jax.config.jax_enable_x64 or array.ndim == 0 or len(array) < 2:
+    if array.dtype != np.float64 or jnp.result_type(float) == np.float64 or array.ndim == 0 or len(array) < 2:
         return
     sample = np.ma.masked_invalid(array[:: max(len(array) // 1000, 1)])
     size, spread = np.ma.abs(sample).max(0), sample.std(0)

@@ -38,7 +38,7 @@ def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
 class Keyed:
     """A static argument of ``jit`` that is compared by its `key`."""
 
-    key: Hashable
+    key: tuple[Any, ...]
 
     def __hash__(self) -> int:
         return hash(self.key)

@@ -21,7 +21,8 @@ class GaussianForm(NamedTuple):
 
 def gaussian_form(distribution: dist.Distribution, shape: tuple[int, ...]) -> GaussianForm | None:
     """The form of a site whose value has this shape. Types must match exactly: a subclass may differ."""
-    base, transforms = innermost(distribution), []
+    base = innermost(distribution)
+    transforms: list[tf.Transform] = []
     while type(base) in (dist.TransformedDistribution, dist.LogNormal):
         base, transforms = innermost(base.base_dist), base.transforms + transforms
     if type(base) not in (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal):

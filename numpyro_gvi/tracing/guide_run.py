@@ -84,7 +84,8 @@ class GuideRun:
 
     def latents(self) -> tuple[dict[str, Array], dict[str, Array]]:
         """The draw: the values of some latents, and the unconstrained values of the others."""
-        values, unconstrained = {}, {}
+        values: dict[str, Array] = {}
+        unconstrained: dict[str, Array] = {}
         for piece in self.pieces.pieces:
             source = piece.sources[0] if piece.sources else ""
             if piece.kind == "packed":

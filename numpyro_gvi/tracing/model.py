@@ -35,7 +35,8 @@ def execute(fn: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *inne
 
 def everything_computed(sites: Sites) -> tuple[list[Any], tuple[Any, ...]]:
     """The arrays and the names that tell one trace from another."""
-    arrays, names = [], []
+    arrays: list[Any] = []
+    names: list[Any] = []
     for name, site in sites.items():
         names.append((name, site["type"], site.get("is_observed"), tuple(site.get("cond_indep_stack", ()))))
         arrays.append([leaf for leaf in jax.tree.leaves(site["value"]) if hasattr(leaf, "__array__")])

@@ -119,6 +119,10 @@ class Pair:
         """The same latents at another pair's particle."""
         return replace(self, noise=other.noise, run=other.run)
 
+    def with_model_at(self, point: Array) -> Self:
+        """The pair with only its model moved, for questions about the prior that any guide allows."""
+        return replace(self, run=Run(self.run.guide, self.model_at(point)))
+
     def with_frozen_auxiliaries(self) -> Self:
         values = jax.lax.stop_gradient(self.auxiliaries.values)
         return replace(self, auxiliaries=replace(self.auxiliaries, values=values))
@@ -141,7 +145,8 @@ class Pair:
         return self.layout.latents[name].parents & set(self.names)
 
     def guide_ancestors(self, name: str) -> set[str]:
-        found, waiting = set(), [name]
+        found: set[str] = set()
+        waiting = [name]
         while waiting:
             parents = self.program.pieces.piece_of(waiting.pop()).parents - found
             found |= parents
@@ -185,19 +190,21 @@ class Pair:
         for piece in pieces:
             wanted = [name for name in piece.latents if name in inside]
             given = [name for name in piece.latents if name in self.given]
-            indices = (self.layout.indices(names, piece.latents) for names in (wanted, given))
+            own, known = (self.layout.indices(names, piece.latents) for names in (wanted, given))
             values = self.layout.pack({name: self.run.model.unconstrained(name) for name in given}, given)
-            parts.append(self.run.guide.gaussian(piece).conditional(*indices, values))
+            parts.append(self.run.guide.gaussian(piece).conditional(own, known, values))
             order += wanted
         return independent(parts).conditional(self.layout.indices(self.names, order), _NONE, jnp.zeros(0))
 
-    def prior_gaussian(self) -> Gaussian | None:
-        """The prior, if it is Gaussian."""
+    def prior_gaussian(self, *, stepwise: bool = False) -> Gaussian | None:
+        """The prior, if it is Gaussian. ``stepwise`` gives each value's law at its parents' draws."""
         parts = []
         for name in self.names:
             site = self.run.model.sites[name]
             form = gaussian_form(site["fn"], jnp.shape(site["value"]))
-            if form is None or self.prior_parents(name) or not same_map(form.transforms, [to_support(site)]):
+            if form is None or not same_map(form.transforms, [to_support(site)]):
+                return None
+            if self.prior_parents(name) and not stepwise:
                 return None
             prior, mask = form.gaussian, element_mask(site["fn"])
             if mask is not True:
@@ -321,26 +328,30 @@ class Pair:
         q, site = innermost(self.run.guide.sites[name]["fn"]), self.run.model.sites[name]
         return not q.event_dim and same_map([biject_to(q.support)], [to_support(site)])
 
-    def coordinate_log_densities(self, point: Array) -> tuple[Array, Array]:
-        """The log-densities of each coordinate under a `factorised` guide and prior."""
-        model, log_q, log_prior = self.model_at(point), [], []
+    def coordinate_log_prior(self, point: Array, *, constrained: bool = False) -> Array:
+        """Each coordinate's log-prior, where the prior is elementwise; or the density of its image."""
+        model, found = self.model_at(point), []
         for name, own in self.layout.unpack(point, self.names).items():
-            site, single = model.sites[name], self.only([name])
-            bare = innermost(site["fn"])
-            jacobian = biject_to(bare.support).log_abs_det_jacobian(own, site["value"])
-            for gaussian, fn, found in (
-                (single.q_gaussian(), self.run.guide.sites[name]["fn"], log_q),
-                (single.prior_gaussian(), bare, log_prior),
-            ):
-                if isinstance(gaussian, Diagonal):
-                    standardised = (own.ravel() - gaussian.loc) / gaussian.scale
-                    found.append(standard_log_prob(standardised) - gaussian.log_scales)
-                else:
-                    found.append(jnp.ravel(innermost(fn).log_prob(site["value"]) + jacobian))
+            fn, value = model.sites[name]["fn"], model.sites[name]["value"]
+            if constrained:
+                found.append(jnp.ravel(innermost(fn).log_prob(value)))
+                continue
+            log_prior = _by_coordinate(self.only([name]).prior_gaussian(), fn, own, value)
             if model.is_imputed(name):
-                used = self._used(model, name).ravel()
-                log_prior[-1] = jnp.where(used, log_prior[-1], standard_log_prob(own.ravel()))
-        return jnp.concatenate(log_q), jnp.concatenate(log_prior)
+                log_prior = jnp.where(
+                    self._used(model, name).ravel(), log_prior, standard_log_prob(own.ravel())
+                )
+            found.append(log_prior)
+        return jnp.concatenate(found)
+
+    def coordinate_log_q(self, point: Array) -> Array:
+        """Each coordinate's log-density under a `factorised` guide."""
+        found = []
+        for name, own in self.layout.unpack(point, self.names).items():
+            gaussian, fn = self.only([name]).q_gaussian(), self.run.guide.sites[name]["fn"]
+            value = None if isinstance(gaussian, Diagonal) else to_support(self.run.model.sites[name])(own)
+            found.append(_by_coordinate(gaussian, fn, own, value))
+        return jnp.concatenate(found)
 
     def prior_centre(self) -> Array:
         """A point in the prior's bulk, where it has its kink if it has one."""
@@ -394,9 +405,9 @@ class Pair:
         if gaussian is not None:
             return jax.vmap(gaussian.push)(jax.random.normal(key, (count, gaussian.noise_size)))
         for name in self.names:
-            if self.layout.latents[name].parents - set(self.names):
-                if not self.run.model.sites[name]["fn"].has_rsample:
-                    raise self.refusal("the prior's draws have no gradient in its parents. Use KL there.")
+            conditional = self.layout.latents[name].parents - set(self.names)
+            if conditional and not self.precise and not self.run.model.sites[name]["fn"].has_rsample:
+                raise self.refusal("the prior's draws have no gradient in its parents. Use KL there.")
 
         def draw(key: Array) -> Array:
             model = self.model_at(None, key)
@@ -410,3 +421,10 @@ class Pair:
 
 
 _NONE = np.zeros(0, int)
+
+
+def _by_coordinate(gaussian: Gaussian | None, fn: Any, point: Array, value: Any) -> Array:
+    if isinstance(gaussian, Diagonal):
+        return standard_log_prob((point.ravel() - gaussian.loc) / gaussian.scale) - gaussian.log_scales
+    bare = innermost(fn)
+    return jnp.ravel(bare.log_prob(value) + biject_to(bare.support).log_abs_det_jacobian(point, value))

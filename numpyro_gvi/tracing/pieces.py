@@ -152,8 +152,8 @@ def _defect(
     for part in autoguides_in(guide):
         if isinstance(part, annealed):
             return (
-                f"{type(part).__name__} has no density for {next(iter(layout.latents))!r}: it anneals towards "
-                f"the plain posterior. Use AutoMultivariateNormal or a flow, {_STOCK}."
+                f"{type(part).__name__} has no density for {next(iter(layout.latents))!r}: it anneals "
+                f"towards the plain posterior. Use AutoMultivariateNormal or a flow, {_STOCK}."
             )
         for name, latent in layout.latents.items():
             if latent.support_parents and name in part.prototype_trace:

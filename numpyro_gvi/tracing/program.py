@@ -33,7 +33,7 @@ Params = dict[str, Any]
 
 
 class Noise(NamedTuple):
-    """The randomness of a step. `normal` and `key` have a leading axis of particles, or are one particle's."""
+    """The randomness of a step. `normal` and `key` have an axis of particles, or are one particle's."""
 
     normal: Array
     key: Array
@@ -135,7 +135,7 @@ class Program(Keyed):
             return _values(sites, "param"), _values(sites, "mutable")
 
         shapes = jax.eval_shape(look, self.model.data_shapes, fixed_key())
-        return _Variables(*shapes, found[0], tuple(dict.fromkeys(found[1])), found[2])
+        return _Variables(shapes[0], shapes[1], found[0], tuple(dict.fromkeys(found[1])), found[2])
 
     def initial_values(self, data: Data, rng_key: Array, given: Params) -> tuple[Params, Params]:
         """The constrained parameters and the mutable state, as their authors start them."""

@@ -1,0 +1,206 @@
+"""Conjugates on weighted atoms: ``D*(h)``, the largest ``E_q h - D(q ‖ prior)`` over all distributions q.
+
+The atoms are a finite set, or draws with importance weights. An atom of weight 0 is a place where the prior
+has no mass; a divergence that grows only linearly may still put mass there. All of it is in float64.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy.optimize import brentq, minimize_scalar
+from scipy.special import logsumexp, xlogy
+
+from numpyro_gvi.divergences.base import Divergence, Sum, Weighted
+from numpyro_gvi.divergences.f_divergence import FDivergence, JensenShannon, ReverseKL, TotalVariation
+from numpyro_gvi.divergences.kl import KL, McAllester
+from numpyro_gvi.divergences.per_site import PerSite
+from numpyro_gvi.divergences.power import PowerFamily
+from numpyro_gvi.divergences.renyi import Renyi
+from numpyro_gvi.divergences.schedule import at_step
+
+Vector = np.ndarray
+
+
+class Best(NamedTuple):
+    """The conjugate's value, and the distribution that attains it."""
+
+    value: float
+    #: The part that has a density against the prior.
+    masses: Vector
+    #: The rest of the mass, which sits where h is highest.
+    atom: float = 0.0
+
+
+#: From h and the logs of the prior's weights.
+Conjugate = Callable[[Vector, Vector], Best]
+
+
+class Generator(NamedTuple):
+    """An f-divergence's generator. If its slope has a limit, it is tilted so that the limit is 0."""
+
+    f: Callable[[Vector], Vector]
+    #: The inverse of its slope: the density ratio at which the slope is u.
+    ratio: Callable[[Vector], Vector]
+    allows_atoms: bool
+
+    def conjugate(self, h: Vector, log_weights: Vector) -> Best:
+        below, weights = np.maximum(h - h.max(), -1e100), np.exp(log_weights)
+        below, weights, where = below[weights > 0], weights[weights > 0], np.flatnonzero(weights > 0)
+
+        def masses(shift: float) -> Vector:
+            return weights * np.minimum(self.ratio(below + shift), 1e300)
+
+        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+            if self.allows_atoms:
+                shift = -_distance_of_unit_mass(lambda distance: masses(-distance).sum())
+            else:
+                shift = float(
+                    np.sinh(brentq(lambda s: min(masses(np.sinh(s)).sum(), 1e9) - 1, -240, 240, xtol=1e-15))
+                )
+            ratio = np.minimum(self.ratio(below + shift), 1e300)
+            value = h.max() - shift + np.sum(weights * ((below + shift) * ratio - self.f(ratio)))
+        found = np.zeros_like(h)
+        found[where] = weights * ratio
+        return Best(float(value), found, _leftover(found))
+
+
+def _leftover(masses: Vector) -> float:
+    return float(1 - masses.sum()) if masses.sum() < 1 - 1e-9 else 0.0
+
+
+def _distance_of_unit_mass(mass: Callable[[float], float]) -> float:
+    """Where a falling function passes 1; next to 0 if it is below 1 throughout."""
+    if mass(1e-100) <= 1:
+        return 1e-100
+    return float(np.exp(brentq(lambda s: min(mass(np.exp(s)), 1e9) - 1, np.log(1e-100), 50, xtol=1e-14)))
+
+
+def gibbs(h: Vector, log_weights: Vector) -> Best:
+    value = logsumexp(h + log_weights)
+    return Best(float(value), np.exp(h + log_weights - value))
+
+
+def _renyi(alpha: float) -> Conjugate:
+    kappa = alpha / (1 - alpha)
+
+    def conjugate(h: Vector, log_weights: Vector) -> Best:
+        def at(distance: float) -> tuple[float, Vector]:
+            slack = np.minimum(h.max() - h, 1e100) + distance
+            terms = log_weights + kappa * np.log(kappa / slack)
+            log_total = logsumexp(terms)
+            return h.max() + distance - kappa + log_total, np.exp(terms - log_total) * kappa / slack
+
+        value, masses = at(_distance_of_unit_mass(lambda distance: at(distance)[1].sum()))
+        return Best(float(value), masses, _leftover(masses))
+
+    return conjugate
+
+
+def _mcallester(n: float, delta: float) -> Conjugate:
+    constant = np.log(2 * np.sqrt(n) / delta)
+
+    def conjugate(h: Vector, log_weights: Vector) -> Best:
+        h = np.maximum(h, h.max() - 1e100)
+
+        # For each value of KL the best q is a Gibbs distribution, so the search is over temperatures.
+        def at(log_coldness: float) -> Best:
+            log_total, masses, _ = gibbs(np.exp(log_coldness) * (h - h.max()), log_weights)
+            kl = max(np.exp(log_coldness) * masses @ (h - h.max()) - log_total, 0.0)
+            return Best(masses @ h - np.sqrt(n / 2) * (np.sqrt(kl + constant) - np.sqrt(constant)), masses)
+
+        grid = np.log(np.sqrt(8 * constant / n)) + np.linspace(-0.25, 6, 26)
+        best = grid[np.argmax([at(point).value for point in grid])]
+        bounds = best - 0.25, best + 0.25
+        return at(minimize_scalar(lambda point: -at(point).value, bounds=bounds, options={"xatol": 1e-9}).x)
+
+    return conjugate
+
+
+def _power(alpha: float, coefficient: float) -> Generator:
+    factor = coefficient / (alpha - 1)
+    return Generator(
+        lambda t: factor * (t**alpha - 1),
+        lambda u: np.maximum(u / (factor * alpha), 0) ** (1 / (alpha - 1)),
+        allows_atoms=alpha < 1,
+    )
+
+
+def _tabulated(f: Callable[..., jax.Array]) -> Generator:
+    """A user's generator, through a table of its slopes."""
+    logs = np.linspace(-60, 200, 520_001)
+    with jax.enable_x64():
+        values, slopes = (np.asarray(part) for part in jax.jit(jax.vmap(jax.value_and_grad(f)))(np.exp(logs)))
+    usable = np.isfinite(values) & np.isfinite(slopes)
+    logs, values, slopes = logs[usable], values[usable], np.maximum.accumulate(slopes[usable])
+    levels_off = bool(slopes[-1] - slopes[len(slopes) // 2] < 1e-9 * (1 + abs(slopes[-1])))
+    if levels_off:
+        # Beyond this the slope has no digits left, and the mass there counts as an atom.
+        limit, kept = slopes[-1], (slopes[-1] - slopes > 1e-9) | (logs <= 0)
+        logs, values, slopes = logs[kept], values[kept] - limit * np.expm1(logs[kept]), slopes[kept] - limit
+    ratios = np.exp(logs)
+    return Generator(
+        lambda t: np.interp(t, ratios, values), lambda u: np.exp(np.interp(u, slopes, logs)), levels_off
+    )
+
+
+def order_of(divergence: Divergence, step: object) -> float | None:
+    """α, for Rényi's divergence and the power families."""
+    renyi = divergence.renyi if isinstance(divergence, PowerFamily) else divergence
+    return float(at_step(renyi.alpha, step)) if isinstance(renyi, Renyi) else None
+
+
+def generator_of(divergence: Divergence, step: object = 0) -> Generator | None:
+    alpha = order_of(divergence, step)
+    if isinstance(divergence, PowerFamily) and alpha is not None:
+        return _power(alpha, float(divergence.coefficient(alpha)))
+    if isinstance(divergence, ReverseKL):
+        return Generator(lambda t: -np.log(t), lambda u: -1 / u, True)
+    if isinstance(divergence, TotalVariation):
+        return Generator(lambda t: np.maximum(1 - t, 0), lambda u: (u > -1) * 1.0, True)
+    if isinstance(divergence, JensenShannon):
+        return Generator(
+            lambda t: np.log(2) - (np.log1p(t) - xlogy(t, t / (1 + t))) / 2,
+            lambda u: 1 / np.expm1(-2 * u),
+            True,
+        )
+    return _tabulated(divergence.f) if isinstance(divergence, FDivergence) else None
+
+
+def is_kl(divergence: Divergence, step: object = 0) -> bool:
+    alpha = order_of(divergence, step)
+    return isinstance(divergence, KL) or (alpha is not None and abs(alpha - 1) <= 5e-4)
+
+
+def conjugate_of(divergence: Divergence, step: object = 0) -> Conjugate | None:
+    """The conjugate of one unweighted divergence, if the prior's weights are all that it needs."""
+    if is_kl(divergence, step):
+        return gibbs
+    if isinstance(divergence, Renyi):
+        alpha = order_of(divergence, step)
+        return _renyi(alpha) if alpha is not None and alpha < 1 else None
+    if isinstance(divergence, McAllester):
+        return _mcallester(float(divergence.n), float(divergence.delta))
+    generator = generator_of(divergence, step)
+    return None if generator is None else generator.conjugate
+
+
+def joint_term(divergence: Divergence, step: object = 0) -> tuple[float, Divergence] | None:
+    """The weight and the plain divergence, if there is just one, over all latents together."""
+    if isinstance(divergence, Weighted):
+        inner = joint_term(divergence.divergence, step)
+        return inner and (float(at_step(divergence.weight, step)) * inner[0], inner[1])
+    if not isinstance(divergence, Sum | PerSite):
+        return 1.0, divergence
+    is_sum = isinstance(divergence, Sum)
+    parts = (
+        (divergence.first, divergence.second)
+        if isinstance(divergence, Sum)
+        else (*divergence.divergences.values(), divergence.default)
+    )
+    terms = [joint_term(part, step) for part in parts]
+    weights = [term[0] for term in terms if term is not None and is_kl(term[1], step)]
+    if len(weights) < len(terms) or (not is_sum and len(set(weights)) > 1):
+        return None
+    return sum(weights) if is_sum else weights[0], KL()

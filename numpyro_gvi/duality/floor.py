@@ -1,0 +1,55 @@
+"""The lowest loss near a fit, or evidence that there is none."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.duality.pool import Quadratic
+from numpyro_gvi.fitting.fitted import Fitted
+from numpyro_gvi.fitting.newton import descend
+from numpyro_gvi.keys import fixed_key
+
+_STAGES, _STEPS = 6, 60
+
+
+class Floor(NamedTuple):
+    loss: float
+    point: np.ndarray
+    bounded: bool
+
+
+def along(basis: Array, offset: Array) -> Array:
+    return basis * offset if basis.ndim == 1 else basis @ offset
+
+
+@sized_jit()
+def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple[Array, Array, Array]:
+    def loss(offset: Array) -> Array:
+        return fitted.loss(fitted.model_at(start + along(basis, offset)), jnp.asarray(fixed_key()))
+
+    def stage(offset: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
+        offset = descend(loss, offset, _STEPS)
+        here, nudged = jax.vmap(loss)(jnp.stack([offset, offset + nudge]))
+        return offset, (start + along(basis, offset), here, nudged)
+
+    return jax.lax.scan(stage, jnp.zeros_like(start), length=_STAGES)[1]
+
+
+def find_floor(fitted: Fitted, quadratic: Quadratic, start: np.ndarray) -> Floor:
+    """Descend the loss alone. It has no lower bound if it runs away, or if it ends on a needle."""
+    nudge = 1e-2 * np.random.default_rng(0).standard_normal(len(start)) / np.sqrt(len(start))
+    points, losses, nudged = (
+        np.asarray(part, float) for part in _descents(fitted, start, quadratic.basis, nudge)
+    )
+    finite = np.isfinite(losses)
+    if not finite.any():
+        return Floor(-np.inf, start, bool(np.all(losses != -np.inf)))
+    best = np.argmin(np.where(finite, losses, np.inf))
+    falls = -np.diff(losses[finite])
+    runs_away = np.any(losses == -np.inf) or (len(falls) > 1 and falls[-1] > max(10, 0.9 * falls[0]))
+    on_a_needle = not nudged[best] - losses[best] < 100 + 1e-4 * abs(losses[best])
+    return Floor(float(losses[best]), points[best], not (runs_away or on_a_needle))

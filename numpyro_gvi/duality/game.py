@@ -1,0 +1,225 @@
+"""Playing the dual game against one fit."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.spatial.distance import cdist
+
+from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.divergences.base import Divergence
+from numpyro_gvi.divergences.kl import McAllester
+from numpyro_gvi.divergences.renyi import Renyi
+from numpyro_gvi.divergences.wasserstein import Wasserstein
+from numpyro_gvi.duality import gap as gaps
+from numpyro_gvi.duality.annealing import by_annealing
+from numpyro_gvi.duality.conjugates import Conjugate, conjugate_of, is_kl, joint_term, order_of
+from numpyro_gvi.duality.floor import Floor, find_floor
+from numpyro_gvi.duality.pool import Pool, Quadratic, at_points, draw_pool, is_invertible
+from numpyro_gvi.duality.responses import best_response
+from numpyro_gvi.duality.unavailable import Unavailable
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.fitted import Fitted, repeated_terms
+from numpyro_gvi.fitting.slopes import slopes
+from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.tracing.fingerprint import Recent
+
+_STRUCTURES: Recent[str | None] = Recent()
+
+
+class Game:
+    """The draws and the structure that the parts of an adversary's report share."""
+
+    def __init__(self, fitted: Fitted, rng_key: Array) -> None:
+        self.fitted, self.step = fitted, int(fitted.setting.step)
+        self.keys = np.asarray(_four_keys(rng_key))
+        self.divergence = fitted.objective.divergence
+        self.strength = float(self.divergence.strength(self.step))
+        self.no_response = _STRUCTURES.get(jax.tree.structure(fitted), self._why_no_response)
+        self.slopes = slopes(fitted, self.keys[0])
+        if len(self.slopes.points) < 4:
+            raise GVIError("The objective is not finite at the guide's draws, so it has no adversary.")
+        self.quadratic = Quadratic.of(self.slopes)
+        losses, shares = jax.device_get(repeated_terms(fitted, self.keys[1]))
+        self.losses = sum(losses.values(), np.zeros(16))
+        self.divergences = sum(shares.values(), np.zeros(16))
+
+    def _why_no_response(self) -> str | None:
+        try:
+            jax.eval_shape(
+                lambda fitted: best_response(
+                    fitted.objective.divergence, fitted.pair(jnp.asarray(fixed_key()))
+                ),
+                self.fitted,
+            )
+        except Unavailable as reason:
+            return str(reason)
+        return None
+
+    @cached_property
+    def joint(self) -> tuple[float, Divergence] | None:
+        """The weight and the divergence, if the objective has just one, over all latents together."""
+        return joint_term(self.divergence, self.step)
+
+    @property
+    def kl_weight(self) -> float | None:
+        return self.joint[0] if self.joint and is_kl(self.joint[1], self.step) else None
+
+    @cached_property
+    def pool(self) -> Pool:
+        if self.kl_weight is None:
+            ladder = self.quadratic.whole_ladder(4 / self.strength)
+        else:
+            ladder = np.array([1, 1, 0.5]) / self.kl_weight
+        return draw_pool(self.fitted, self.keys[2], self.quadratic, ladder, self.no_response is None)
+
+    @cached_property
+    def floor(self) -> Floor:
+        pool = self.pool
+        floor = find_floor(self.fitted, self.quadratic, pool.points[np.argmin(pool.loss)].astype(float))
+        return floor._replace(bounded=floor.bounded or pool.noisy)
+
+    def assumptions(self) -> list[str]:
+        """Those of the duality theorem that do not hold."""
+        failed = []
+        for term in self.divergence.terms():
+            above_one = isinstance(term, Renyi) and (order_of(term, self.step) or 0) > 1.001
+            root = isinstance(term, Wasserstein) and term.order == 2 and not term.squared
+            if above_one or root or isinstance(term, McAllester):
+                failed.append(f"{term!r} is not convex in q, so the best response's price may be too low")
+        improper = [name for name, latent in self.fitted.layout.latents.items() if not latent.proper]
+        if improper := improper + list(self.fitted.objective.prior_factors):
+            failed.append(f"the prior is improper, or has an unknown normaliser, at {improper}")
+        if not self.floor.bounded:
+            failed.append("the loss has no lower bound")
+        return failed
+
+    def _conjugate(self) -> tuple[float, Conjugate]:
+        if self.joint is None:
+            raise Unavailable("a sum of divergences has no conjugate in closed form")
+        weight, term = self.joint
+        conjugate = conjugate_of(term, self.step)
+        if conjugate is None:
+            cause = (
+                "is not convex in q"
+                if isinstance(term, Renyi)
+                else "has no conjugate that draws can estimate"
+            )
+            raise Unavailable(f"{term!r} {cause}")
+        if not self.pool.from_prior.any():
+            raise Unavailable("it needs draws from a proper prior, and the guide's density at them")
+        return weight, conjugate
+
+    def gap(self, annealed: bool) -> gaps.Gap:
+        if annealed and (self.kl_weight is None or not is_invertible(self.fitted)):
+            raise GVIError("Annealed importance sampling needs KL, and a guide with a density at any point.")
+        try:
+            if self.no_response is not None:
+                raise Unavailable(self.no_response)
+            if self.pool.noisy:
+                raise Unavailable("the loss is simulated, and the optimum is not linear in it")
+            if self.kl_weight is not None and annealed:
+                return by_annealing(self.fitted, self.kl_weight, self.quadratic, self.pool, self.keys[3])
+            if self.kl_weight is not None:
+                return gaps.of_kl(self.pool, self.kl_weight)
+            if self.joint is not None and isinstance(self.joint[1], Wasserstein):
+                if not self.floor.bounded:
+                    raise Unavailable("the loss has no lower bound")
+                return gaps.by_transport(
+                    self.fitted, self.joint[1], self.joint[0], self.quadratic, self.pool, self.keys[3]
+                )
+            weight, conjugate = self._conjugate()
+            return gaps.by_conjugate(conjugate, self.pool, self.floor, weight, self.divergences)
+        except Unavailable as reason:
+            return gaps.Gap.unavailable(str(reason))
+
+    def perturbation(self, draws: dict[str, Any]) -> np.ndarray:
+        if self.no_response is not None or not is_invertible(self.fitted):
+            reason = self.no_response or "this guide has a density only at its own draws"
+            raise Unavailable(f"The perturbation is unavailable: {reason}.")
+        values, shape = self._by_site(draws)
+        points = _unconstrained(self.fitted, self.quadratic.centre, values)
+        return np.asarray(at_points(self.fitted, points, True)[3]).reshape(shape)
+
+    def _by_site(self, draws: dict[str, Any]) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
+        layout = self.fitted.layout
+        unknown = (
+            [name for name in draws if name not in layout.axes] if isinstance(draws, dict) else [type(draws)]
+        )
+        values = {} if unknown else {k: np.asarray(v, float) for k, v in draws.items() if k in layout.latents}
+        if not values:
+            raise GVIError(
+                f"perturbation takes a dict of draws of {list(layout.latents)}, but got "
+                f"{unknown or list(draws)}."
+            )
+        leading = set()
+        for name, value in values.items():
+            own = layout.latents[name].shape
+            leading.add(value.shape[: max(value.ndim - len(own), 0)])
+            if value.shape[value.ndim - len(own) :] != own or len(leading) > 1:
+                raise GVIError(
+                    f"Draws of {name!r} have shape {value.shape}; each site needs the same leading axes, "
+                    f"and then its own, here {own}."
+                )
+        return {k: v.reshape(-1, *layout.latents[k].shape) for k, v in values.items()}, leading.pop()
+
+    def price_of(self, perturbation: Any) -> tuple[float, float]:
+        """The price of any function of a dict of draws, and its Monte Carlo error."""
+        pool, transports = self.pool, self.joint is not None and isinstance(self.joint[1], Wasserstein)
+        sites = jax.device_get(_constrained(self.fitted, pool.points))
+        values = np.asarray(perturbation(sites), float)
+        if values.shape != pool.loss.shape:
+            raise GVIError(
+                f"A perturbation gives one number for each draw: {pool.loss.shape}, not {values.shape}."
+            )
+        if np.isnan(values[pool.from_q]).any():
+            raise GVIError("The perturbation is NaN at some of the posterior's draws.")
+        if np.any(values == np.inf):
+            return np.inf, 0.0
+        if transports:
+            return self._transport_price(values, sites)
+        weight, conjugate = self._conjugate()
+        prices = [weight * best.value for best in gaps.conjugates(conjugate, pool, values / weight)]
+        return prices[0], gaps.jackknife(prices[1:])
+
+    def _transport_price(self, values: np.ndarray, sites: dict[str, np.ndarray]) -> tuple[float, float]:
+        """The mean over the prior of the most that a move to any draw gains, less the move's cost."""
+        assert self.joint is not None and isinstance(self.joint[1], Wasserstein)
+        (weight, term), points = (self.joint[0], self.joint[1]), self.pool.points
+        if term.order == 2 and not term.squared:
+            raise Unavailable(f"{term!r} is not convex in q")
+        if not self.pool.from_prior.any():
+            raise Unavailable("it needs draws from a proper prior, and the guide's density at them")
+        if term.space == "constrained":
+            points = np.hstack([sites[name].reshape(len(points), -1) for name in self.fitted.layout.latents])
+        gains = np.nanmax(values - weight * cdist(points[self.pool.from_prior], points) ** term.order, 1)
+        return float(gains.mean()), float(gains.std() / np.sqrt(len(gains)))
+
+
+@jax.jit
+def _four_keys(rng_key: Array) -> Array:
+    return jax.random.bits(rng_key, (4, 2), jnp.uint32)
+
+
+@sized_jit()
+def _unconstrained(fitted: Fitted, centre: Array, values: dict[str, Array]) -> Array:
+    others = {name: value for name, value in fitted.layout.unpack(centre).items() if name not in values}
+
+    def point(values: dict[str, Array]) -> Array:
+        key = jnp.asarray(fixed_key())
+        run = fitted.program.model.run(
+            fitted.data, fitted.setting.params, key, values, unconstrained=others, sum_discrete=False
+        )
+        return fitted.point_of(run)
+
+    return jax.vmap(point)(values)
+
+
+@sized_jit()
+def _constrained(fitted: Fitted, points: Array) -> dict[str, Array]:
+    return fitted.in_batches(
+        lambda point: {k: fitted.model_at(point).sites[k]["value"] for k in fitted.layout.latents}, points
+    )
