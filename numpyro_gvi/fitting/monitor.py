@@ -1,6 +1,6 @@
 """Readings of the guide that mean the same whatever its parameters are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
