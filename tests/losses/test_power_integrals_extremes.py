@@ -166,3 +166,14 @@ def test_a_certain_outcome_has_integral_one_and_a_finite_gradient(build):
     values, slopes = compiled(jnp.array([0.0, 1.0]))
     np.testing.assert_allclose(values, 0.0, atol=1e-6)
     assert np.isfinite(slopes).all()
+
+
+@slow
+def test_the_negative_binomial_gradient_is_finite_at_wild_parameters():
+    def total(log_mean, log_size):
+        return log_power_integral(
+            dist.NegativeBinomial2(jnp.exp(log_mean), jnp.exp(log_size)), 0.5, KEY
+        ).sum()
+
+    logs = np.arange(-20.0, 21.0, 4.0)
+    assert np.isfinite(jax.jit(jax.grad(total, (0, 1)))(*np.meshgrid(logs, logs))).all()

@@ -17,6 +17,8 @@ from numpyro_gvi.losses.integrals.special import leading, log_binomial, log_weig
 _ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(64)
 # Odds are kept where their second derivatives fit float32. Beyond, all the mass is on one count.
 _EXTREME_ODDS = 1e12
+# Below this concentration nearly all the mass is at 0, and the gradient would overflow.
+_SMALLEST_SIZE = 1e-6
 
 #: The log-probabilities at the nodes, the first of which is 0, and the nodes' weights.
 Terms = tuple[Array, Array]
@@ -49,7 +51,7 @@ def _bounded_odds(odds: Any) -> Array:
 @rule(dist.GammaPoisson, dist.NegativeBinomialLogits)
 def _negative_binomial(d: Any) -> Route:
     def terms() -> Terms:
-        size, rate = jnp.asarray(d.concentration, float), _bounded_odds(d.rate)
+        size, rate = jnp.maximum(d.concentration, _SMALLEST_SIZE), _bounded_odds(d.rate)
         mean, variance = stop_gradient((size / rate, (1 + rate) / size))  # The variance is relative.
         low = jnp.maximum(np.log(HANDOVER), jnp.log(mean) - 6 * jnp.sqrt(variance) - 12 * variance)
         high = jnp.log(jnp.maximum(60.0, mean * (1 + 6 * jnp.sqrt(variance) + 18 * variance)))
