@@ -56,11 +56,13 @@ def test_a_sharp_indicator_is_the_acceptance_rate():
     assert_matches(loss, dist.Normal, 2.0, lambda loc: np.diff(stats.norm.cdf([1.5, 2.5], loc))[0])
 
 
+@pytest.mark.slow
 def test_exact_matches_of_counts_give_the_likelihood():
     loss = ABCLoss(0.5, "indicator", softness=0.05, num_simulations=MANY)
     assert_matches(loss, dist.Poisson, 3, lambda rate: stats.poisson.pmf(3, rate))
 
 
+@pytest.mark.slow
 def test_a_summary_of_a_whole_data_set():
     y = np.linspace(0, 3, 9)
     loss = ABCLoss(0.2, summary=jnp.mean, num_simulations=MANY)

@@ -69,6 +69,7 @@ def test_a_gross_outlier_pulls_with_a_bounded_force():
         ),
     ],
 )
+@pytest.mark.slow
 def test_simulation_is_unbiased_in_value_and_gradient(family, frozen, y, route, precision):
     theta = np.array([1.5, 1.2])
     found = estimates(family, theta, y, 4000)

@@ -101,6 +101,7 @@ def test_weights_count_rows_and_a_zero_hides_nan():
     np.testing.assert_allclose(np.hstack(found), np.hstack(expected), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_taper_bounds_an_outliers_pull():
     @jax.jit
     def pull(loss, outlier):
@@ -125,7 +126,8 @@ def test_memory_is_linear_and_under_two_gigabytes():
         compiled = step.lower(np.ones((8, 11, 11)), np.ones((rows, 11))).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    small, large = scratch_bytes(7449), scratch_bytes(4 * 7449)
+    # The last, partial block has buffers of its own, so both sizes leave the same remainder.
+    small, large = scratch_bytes(7449), scratch_bytes(7449 + 3 * (7449 - 7449 % stein._FEWEST_ROWS))
     assert 0 < small < 2e9
     assert large < 4.5 * small
 
