@@ -15,16 +15,17 @@ from numpyro.infer.svi import SVIRunResult, SVIState
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.diagnostics.health import Finding, rival_minimum
+from numpyro_gvi.diagnostics.tuning import Choices, pilot_objective, tune
 from numpyro_gvi.divergences.base import Divergence
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.fitting import start
 from numpyro_gvi.fitting import stepper as stepping
 from numpyro_gvi.fitting.binding import bind
-from numpyro_gvi.fitting.converge import converge
+from numpyro_gvi.fitting.converge import Outcome, converge
 from numpyro_gvi.fitting.failure import failure_note
-from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.fitting.initial_state import initial_state
 from numpyro_gvi.fitting.loop import Progress, chunks, traced_run
+from numpyro_gvi.fitting.refit import Fit
 from numpyro_gvi.fitting.settled import has_settled
 from numpyro_gvi.fitting.stepper import OWN_RATE, RESERVED, Stepper, Tracker
 from numpyro_gvi.fitting.stock import run_stock
@@ -108,9 +109,11 @@ class GVI(SVI):
         return (GeneralizedELBO() if self._is_stock else self.loss).objective
 
     def _bind(
-        self, rng_key: Array, args: Any, kwargs: Any, forward_mode: bool = False
+        self, rng_key: Array, args: Any, kwargs: Any, forward_mode: bool = False, pilot: bool = False
     ) -> tuple[Stepper, Data]:
         objective = None if self._is_stock else self._objective
+        if pilot and objective is not None:
+            objective = pilot_objective(objective)
         guide = self.guide if self._has_guide else None
         program, data = bind(self.model, guide, objective, rng_key, args, kwargs | self.static_kwargs)
         if objective is not None:
@@ -248,7 +251,8 @@ class GVI(SVI):
         if taken < steps:
             warn(failure_note(stepper, state, objective, data))
         elif objective.redescends(stepper.program.layout) or objective.divergence.needs_checks():
-            _warn_of(self._posterior(stepper, data, state, history, "max_steps", [], args, kwargs))
+            fit = Fit(stepper, objective, data, Outcome(state, history, "max_steps"))
+            _warn_of(self._posterior(fit, "max_steps", [], args, kwargs))
         return SVIRunResult(self.get_params(state), state, jnp.asarray(history))
 
     def fit(
@@ -264,7 +268,8 @@ class GVI(SVI):
         """Find a start, optimise until the posterior has settled, and check the result.
 
         A fit whose status is not ``"converged"`` warns, and its `Posterior.notes` say why. Ctrl-C ends the
-        fit and returns what it has learned.
+        fit and returns what it has learned. A loss's ``"auto"`` power and ``"calibrated"`` weight are found
+        here, by refits that each may take ``max_steps``.
 
         Parameters
         ----------
@@ -282,15 +287,20 @@ class GVI(SVI):
             raise GVIError(
                 "fit decides in Python when to stop, so it cannot run under jit or vmap. Use run there."
             )
-        stepper, data = self._bind(checked(rng_key), args, kwargs)
+        stepper, data = self._bind(checked(rng_key), args, kwargs, pilot=True)
         self._refuse_laplace()
-        data, found = jax.device_put(data), None
+        data, found, objective = jax.device_put(data), None, pilot_objective(objective, stepper.layout)
         if init_state is None:
             init_state, found = initial_state(stepper, objective, data, rng_key, init_params, search=True)
         outcome = converge(stepper, _check_state(init_state), objective, data, steps, progress_bar)
-        status, notes = outcome.status, []
+        fit, choices, notes = tune(
+            self._objective, Fit(stepper, objective, data, outcome, steps, progress_bar)
+        )
+        status = fit.outcome.status
         if status == "diverged":
-            notes.append(Finding(failure_note(stepper, outcome.state, objective, data)))
+            notes.append(Finding(failure_note(stepper, fit.outcome.state, fit.objective, data)))
+        elif status == "collapsed":
+            notes.append(Finding(_NO_WIDTH))
         elif status != "converged":
             why = "It was interrupted" if status == "interrupted" else "It reached max_steps"
             notes.append(Finding(f"{why} before it had settled. {_GO_ON}", stalls=False))
@@ -298,9 +308,7 @@ class GVI(SVI):
         method = (
             "" if found is None else f", from a start by {start.method(stepper.program.model, objective)}"
         )
-        posterior = self._posterior(
-            stepper, data, outcome.state, outcome.losses, status, notes, args, kwargs, method
-        )
+        posterior = self._posterior(fit, status, notes, args, kwargs, method, choices)
         if rival := rival_minimum(posterior._fitted, found):
             posterior.notes.append(rival.text)
         _warn_of(posterior, always=status != "converged")
@@ -322,35 +330,33 @@ class GVI(SVI):
         elif not has_settled(stepper, _check_state(state), objective, data, losses[np.isfinite(losses)]):
             text = "The run ended before it had settled, or its step size is too large for it to settle."
             status, notes = "max_steps", [Finding(f"{text} {_GO_ON}", stalls=False)]
-        posterior = self._posterior(stepper, data, state, losses, status, notes, args, kwargs)
+        fit = Fit(stepper, objective, data, Outcome(state, losses, status))
+        posterior = self._posterior(fit, status, notes, args, kwargs)
         _warn_of(posterior)
         return posterior
 
     def _posterior(
         self,
-        stepper: Stepper,
-        data: Data,
-        state: SVIState,
-        losses: np.ndarray,
+        fit: Fit,
         status: str,
         notes: list[Finding],
         args: Any,
         kwargs: Any,
         method: str = "",
+        choices: Choices | None = None,
     ) -> Posterior:
-        program, stock = stepper.program, type(self.loss).__name__ if self._is_stock else None
+        program, stock = fit.stepper.program, type(self.loss).__name__ if self._is_stock else None
         sites = (*program.layout.observed, *program.layout.latents)
         return Posterior(
-            Fitted.of(stepper, state, self._objective, data),
-            state,
-            losses,
+            fit,
             status,
-            estimators=dict.fromkeys(sites, stock) if stock else self._objective.plan(program).estimators,
+            estimators=dict.fromkeys(sites, stock) if stock else fit.objective.plan(program).estimators,
             found=notes,
             columns=row_labels(args, kwargs | self.static_kwargs),
             static_kwargs=self.static_kwargs,
             method=method,
             stock_loss=stock,
+            choices=choices,
         )
 
     def _refuse_laplace(self) -> None:
@@ -361,6 +367,10 @@ class GVI(SVI):
             )
 
 
+_NO_WIDTH = (
+    "The posterior has become narrower than its floats can resolve. If it is truly so narrow, centre the "
+    "data or call numpyro.enable_x64()."
+)
 _GO_ON = "To go on, call fit with init_state=posterior.state."
 
 

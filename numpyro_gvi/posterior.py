@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.diagnostics.health import Finding, findings
+from numpyro_gvi.diagnostics.tuning import Choices
 from numpyro_gvi.diagnostics.weights import SiteRows, site_rows
 from numpyro_gvi.duality.game import Game
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.fitting.fitted import Fitted, draw_sites
+from numpyro_gvi.fitting.fitted import draw_sites
+from numpyro_gvi.fitting.refit import Fit
 from numpyro_gvi.fitting.stepper import RESERVED
 from numpyro_gvi.keys import checked, streams
 from numpyro_gvi.losses.log import LogLoss
@@ -49,9 +50,7 @@ class Posterior:
 
     def __init__(
         self,
-        fitted: Fitted,
-        state: SVIState,
-        losses: np.ndarray,
+        fit: Fit,
         status: str,
         *,
         estimators: dict[str, str],
@@ -60,7 +59,10 @@ class Posterior:
         static_kwargs: dict[str, Any],
         method: str = "",
         stock_loss: str | None = None,
+        choices: Choices | None = None,
     ) -> None:
+        fitted, state, losses = fit.fitted, fit.outcome.state, fit.outcome.losses
+        self._fit, self._choices = fit, choices or Choices()
         self._fitted, self._columns, self._static_kwargs = fitted, columns, static_kwargs
         self._method, self._stock_loss = method, stock_loss
         self.state, self.losses, self.estimators = state, losses, dict(estimators)
@@ -87,6 +89,14 @@ class Posterior:
             name: np.asarray(loss.weight, float)[()] * np.exp(-float(log_units.get(name, 0.0)))
             for name, loss in self._fitted.losses.items()
         }
+
+    @property
+    def loss(self) -> Any:
+        """The loss, or a dict of them by site, with numbers in place of what the fit chose."""
+        objective = self._fitted.objective
+        if not objective.by_site and not objective.prior_factors:
+            return objective.default
+        return self._fitted.losses | dict.fromkeys(objective.prior_factors, "prior")
 
     def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, Array]:
         """Draws of the latent and deterministic sites, draws first."""

@@ -30,13 +30,30 @@ class RowLosses(NamedTuple):
     log_relative_weights: Array
 
 
+def only_fit_chooses(what: str) -> GVIError:
+    return GVIError(
+        f"{what} is found by a pilot fit and refits, which only GVI.fit and GVI.sweep do. Call fit, and then "
+        "pass its posterior.loss here, or give a number."
+    )
+
+
+class _NoWeight:
+    """Answers for a loss that holds no weight, so that one which awaits calibration cannot be evaluated."""
+
+    def __get__(self, loss: Any, owner: Any = None) -> float:
+        if loss is not None and loss.weighting == "calibrated":
+            raise only_fit_chooses(f'The weight="calibrated" of {type(loss).__name__}')
+        return 1.0
+
+
 class Loss(Node, ABC):
     """The base of all losses. A subclass defines `pointwise`.
 
     Parameters
     ----------
     weight
-        A positive number, or an array with an entry for each row.
+        A positive number, or an array with an entry for each row. With ``"calibrated"``, `GVI.fit` finds
+        the number at which the posterior is as wide as its mean's error over new data.
 
     Examples
     --------
@@ -54,18 +71,21 @@ class Loss(Node, ABC):
     #: Whether the loss reports a natural unit, which ``weight="auto"`` needs.
     has_unit: ClassVar[bool] = False
 
-    weight: Any = 1.0
-    #: ``"fixed"``, or ``"auto"`` if the fit divides `weight` by the loss's natural unit.
+    weight: Any = _NoWeight()
+    #: ``"fixed"``; ``"auto"`` if the fit divides `weight` by the loss's natural unit; or ``"calibrated"``
+    #: until `GVI.fit` has made it one of those.
     weighting: str = "fixed"
 
     def __init__(self, weight: Any = 1.0) -> None:
-        if isinstance(weight, str):
-            if weight != "auto" or not self.has_unit:
-                choices = 'a number, an array by row or "auto"' if self.has_unit else "a number or an array"
-                raise GVIError(f"The weight of {type(self).__name__} must be {choices}, not {weight!r}.")
+        if not isinstance(weight, str):
+            self.weight, self.weighting = _checked_weight(weight), "fixed"
+        elif weight == "calibrated":
+            self.weighting = weight
+        elif weight == "auto" and self.has_unit:
             self.weight, self.weighting = 1.0, weight
         else:
-            self.weight, self.weighting = _checked_weight(weight), "fixed"
+            choices = "a number or an array by row, or " + '"auto" or ' * self.has_unit + '"calibrated"'
+            raise GVIError(f"The weight of {type(self).__name__} must be {choices}, not {weight!r}.")
 
     @abstractmethod
     def pointwise(self, observation: Observation, rng_key: Array) -> Array:
@@ -99,6 +119,8 @@ class Loss(Node, ABC):
         skipped = ("weight", "weighting")
         shown = [f"{k}={show(v)}" for k, v in self._attributes().items() if k[0] != "_" and k not in skipped]
         weight = show(self.weight) if self.weighting == "fixed" else repr(self.weighting)
+        if self.weighting == "auto" and show(self.weight) not in ("1", "<traced>"):
+            weight = f"{show(self.weight)} * {weight}"
         return f"{type(self).__name__}({', '.join([*shown, f'weight={weight}'])})"
 
 

@@ -2,14 +2,14 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.losses.base import Loss, RowLosses
+from numpyro_gvi.losses.base import Loss, RowLosses, only_fit_chooses
 from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
 from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
 from numpyro_gvi.numerics import box_cox, log_mean_exp
@@ -35,10 +35,22 @@ class DensityPowerLoss(Loss):
     #: What an unbiased estimate of the integral makes of the loss.
     _when_sampled: ClassVar[str]
 
+    #: The attribute that holds the power.
+    power_name: ClassVar[str]
+
     @property
-    @abstractmethod
     def power(self) -> Any:
         """β or γ."""
+        if self.chooses_power:
+            raise only_fit_chooses(f'The {self.power_name}="auto" of {type(self).__name__}')
+        return getattr(self, self.power_name)
+
+    @property
+    def chooses_power(self) -> bool:
+        return isinstance(getattr(self, self.power_name), str)
+
+    def with_power(self, power: Any) -> Self:
+        return self.replace(**{self.power_name: power})
 
     @abstractmethod
     def _log_row_unit(self, log_integral: Array) -> Array:
@@ -89,6 +101,14 @@ def _moving_like(value: Array, twin: Array) -> Array:
 _moving_like.defjvp(lambda primals, tangents: (_moving_like(*primals), tangents[1]))
 
 
+def _checked_power(power: Any, name: str) -> Any:
+    if not isinstance(power, str):
+        return number(power, f"{name} (0 is the log-loss)", at_least=0.0)
+    if power != "auto":
+        raise GVIError(f'{name} must be one finite number or "auto", but it is {power!r}.')
+    return power
+
+
 def _refuse_a_lone_row(observation: Observation, loss: str) -> None:
     distribution = observation.distribution
     width = math.prod(distribution.event_shape)
@@ -117,9 +137,11 @@ class BetaLoss(DensityPowerLoss):
     ----------
     beta
         0 or more. 0.1 to 0.5 is usual: more is more robust, and less efficient on clean data.
+        With ``"auto"``, `GVI.fit` chooses the one of least estimated error.
     weight
         ``"auto"`` is ``1 / mean I``, which makes the posterior free of the data's units.
-        ``1.0`` gives the papers' loss. An array gives a weight to each row.
+        ``1.0`` gives the papers' loss. An array gives a weight to each row. With ``"calibrated"``,
+        `GVI.fit` finds the weight at which intervals have their nominal coverage.
 
     References
     ----------
@@ -132,15 +154,12 @@ class BetaLoss(DensityPowerLoss):
     BetaLoss(beta=0.5, weight='auto')
     """
 
+    power_name = "beta"
     _when_sampled = "unbiased"
 
     def __init__(self, beta: Any, weight: Any = "auto") -> None:
         super().__init__(weight)
-        self.beta = number(beta, "beta (0 is the log-loss)", at_least=0.0)
-
-    @property
-    def power(self) -> Any:
-        return self.beta
+        self.beta = _checked_power(beta, "beta")
 
     def _log_row_unit(self, log_integral: Array) -> Array:
         return log_integral
@@ -158,10 +177,10 @@ class GammaLoss(DensityPowerLoss):
     Parameters
     ----------
     gamma
-        0 or more. 0.1 to 0.5 is usual.
+        0 or more. 0.1 to 0.5 is usual. With ``"auto"``, `GVI.fit` chooses it.
     weight
         ``"auto"`` is ``1 / mean I^(1/(1+γ))``, which makes the posterior free of the data's units.
-        A number or an array by row is used as it is.
+        A number or an array by row is used as it is, and `GVI.fit` finds a ``"calibrated"`` one.
 
     References
     ----------
@@ -173,15 +192,12 @@ class GammaLoss(DensityPowerLoss):
     GammaLoss(gamma=0.25, weight=1)
     """
 
+    power_name = "gamma"
     _when_sampled = f"with a bias of order 1/{DRAWS}"
 
     def __init__(self, gamma: Any, weight: Any = "auto") -> None:
         super().__init__(weight)
-        self.gamma = number(gamma, "gamma (0 is the log-loss)", at_least=0.0)
-
-    @property
-    def power(self) -> Any:
-        return self.gamma
+        self.gamma = _checked_power(gamma, "gamma")
 
     def _log_row_unit(self, log_integral: Array) -> Array:
         return log_integral / (1 + self.gamma)
