@@ -11,7 +11,9 @@ from numpyro_gvi.divergences.per_site import PerSite
 from numpyro_gvi.divergences.power import AlphaDivergence, ChiSquared, Hellinger, PowerDivergence
 from numpyro_gvi.divergences.renyi import Renyi
 from numpyro_gvi.divergences.wasserstein import Wasserstein
+from numpyro_gvi.duality.finite.game import finite_game
 from numpyro_gvi.errors import GVIError, GVIWarning
+from numpyro_gvi.exact.result import ExactPosterior
 from numpyro_gvi.gvi import GVI
 from numpyro_gvi.kernels import IMQ, RBF
 from numpyro_gvi.losses.abc import ABCLoss
@@ -20,7 +22,7 @@ from numpyro_gvi.losses.crps import CRPSLoss
 from numpyro_gvi.losses.density_power import BetaLoss, GammaLoss
 from numpyro_gvi.losses.gibbs import GibbsLoss
 from numpyro_gvi.losses.hyvarinen import HyvarinenLoss
-from numpyro_gvi.losses.integrals import register_power_integral
+from numpyro_gvi.losses.integrals import Censored, register_power_integral
 from numpyro_gvi.losses.ksd import KSDLoss, Taper
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.mmd import MMDLoss
@@ -43,8 +45,10 @@ __all__ = [
     "AlphaDivergence",
     "BetaLoss",
     "CRPSLoss",
+    "Censored",
     "ChiSquared",
     "Divergence",
+    "ExactPosterior",
     "FDivergence",
     "Fisher",
     "GVIError",
@@ -70,5 +74,6 @@ __all__ = [
     "TotalVariation",
     "Unnormalized",
     "Wasserstein",
+    "finite_game",
     "register_power_integral",
 ]

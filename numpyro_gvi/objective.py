@@ -24,6 +24,7 @@ from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.pair import Auxiliaries, Pair
 from numpyro_gvi.tracing.program import PARTICLE_AXES, Noise, Params, Program, Run
+from numpyro_gvi.tracing.wrappers import innermost
 
 _AXIS = "particles"
 
@@ -207,6 +208,7 @@ class Objective(Node):
             noise = program.noise(key, 1)
             observations = program.run(data, params, program.centre(noise.rows)).model.observations
             for name, loss in objective.losses(layout).items():
+                _check_density(loss, observations[name])
                 route = (
                     "discrete latents summed out" if layout.discrete else loss.estimator(observations[name])
                 )
@@ -262,6 +264,18 @@ class Objective(Node):
 
 
 _PLANS: Recent[Plan] = Recent()
+
+
+def _check_density(loss: Loss, observation: Observation) -> None:
+    if not loss.needs_density:
+        return
+    needs = f"{type(loss).__name__} needs a normalised density, but the likelihood of {observation.name!r}"
+    if not getattr(innermost(observation.distribution), "is_normalized", True):
+        raise GVIError(f"{needs} has no normaliser. Use KSDLoss or HyvarinenLoss.")
+    try:
+        observation.log_prob()
+    except NotImplementedError:
+        raise GVIError(f"{needs} can only be sampled. Use MMDLoss, CRPSLoss or ABCLoss.") from None
 
 
 def _checked_loss(loss: Any) -> Loss:

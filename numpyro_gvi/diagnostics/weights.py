@@ -41,7 +41,9 @@ def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, Array, Array]]:
 
 
 def site_rows(fitted: Fitted) -> dict[str, SiteRows]:
-    """The rows of each site that holds data."""
+    """The rows of each site that holds data; none where a sum over discrete latents joins them."""
+    if fitted.layout.discrete:
+        return {}
     observed, found = fitted.layout.observed, jax.device_get(_mean_rows(fitted))
     return {
         name: SiteRows(*found[name]) for name in observed if name in found and not observed[name].is_factor

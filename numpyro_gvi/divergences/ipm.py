@@ -72,8 +72,20 @@ class IPM(Metric):
         centre = stop_gradient(x.mean(0))
         length = stop_gradient(jnp.mean(jnp.abs(jnp.concatenate([x, y]) - centre)))
 
-        def value(point: Array) -> Array:
+        def unsigned(point: Array) -> Array:
             return length * jnp.reshape(critic.apply(params, (point - centre) / length), ())
+
+        # When the guide passes the prior, the critic would push it on until it had learned to turn round.
+        # Fresh draws choose its sign at once, and leave the estimate 0 on average at the prior.
+        fresh = pair.scoped(1)
+        draws = (
+            self.in_space(pair, sample(pair.draws(_DRAWS // 2)))
+            for sample in (fresh.sample_q, fresh.sample_prior)
+        )
+        under_q, under_prior = (stop_gradient(jax.vmap(unsigned)(points)).mean() for points in draws)
+
+        def value(point: Array) -> Array:
+            return jnp.where(under_q < under_prior, -1.0, 1.0) * unsigned(point)
 
         if self.critic is None:
             return value

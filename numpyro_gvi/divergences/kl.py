@@ -16,7 +16,7 @@ from numpyro_gvi.divergences.requirements import (
     shared_scale,
 )
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.gaussians import DENSE_LIMIT, LOG_SQRT_2PI, Diagonal, Gaussian, take, whiten
+from numpyro_gvi.gaussians import DENSE_LIMIT, LOG_SQRT_2PI, Diagonal, Gaussian, Triangular, take, whiten
 from numpyro_gvi.pytree import is_traced, number
 from numpyro_gvi.tracing.pair import Pair
 from numpyro_gvi.tracing.wrappers import element_mask, innermost
@@ -122,6 +122,16 @@ def _closed_form(part: Pair, name: str) -> str:
 
 def _of_gaussian_site(part: Pair, q: Gaussian, name: str) -> Estimate:
     single, own = part.only([name]), part.layout.indices([name], part.names)
+    earlier = part.names[: part.names.index(name)]
+    if (
+        isinstance(q, Triangular)
+        and q.size <= DENSE_LIMIT
+        and set() < part.prior_parents(name) <= set(earlier)
+    ):
+        # A correlated guide has a Gaussian law of the site given its parents too.
+        conditionals = part.only([name], earlier).gaussians() if part.can_condition(name) else None
+        if conditionals:
+            return Estimate.of(single, gaussian_kl(*conditionals), _closed_form(part, name))
     entropy = jnp.sum(take(q.log_scales, own)) + len(own) * (0.5 + LOG_SQRT_2PI)
     prior = single.prior_gaussian() if _has_conditional(part, name) else None
     if isinstance(prior, Diagonal):

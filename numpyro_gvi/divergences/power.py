@@ -36,8 +36,8 @@ class PowerFamily(Divergence, ABC):
         def of_renyi(renyi: Array) -> Array:
             if pair.precise:
                 return self.coefficient(alpha) * box_cox(renyi, alpha - 1)
-            capped = jnp.minimum(renyi, _LARGEST_LOG / jnp.maximum(alpha - 1, 1e-9))
-            tangent = jnp.exp(_LARGEST_LOG) * (renyi - capped)
+            cap = _LARGEST_LOG / jnp.maximum(alpha - 1, 1e-9)
+            capped, tangent = jnp.minimum(renyi, cap), jnp.exp(_LARGEST_LOG) * jnp.maximum(renyi - cap, 0)
             return self.coefficient(alpha) * (box_cox(capped, alpha - 1) + tangent)
 
         frozen = pair.with_frozen_auxiliaries()

@@ -14,8 +14,7 @@ from numpyro_gvi.tracing.pair import Pair
 #: From a point to one value for each of its coordinates.
 Integrand = Callable[[Array], Array]
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
-_SEARCH = np.linspace(0, 1, 32)[:, None]
+_NODES = 32
 _NEGLIGIBLE = 20.0
 
 
@@ -48,11 +47,12 @@ def log_integral(log_integrand: Integrand, low: Array, high: Array, kink: Array)
 
     The window is narrowed to where f matters, and is then split at the kink into two Gauss-Legendre panels.
     """
-    evaluate = jax.vmap(log_integrand)
+    evaluate, even = jax.vmap(log_integrand), np.linspace(0, 1, _NODES)[:, None]
+    nodes, node_weights = np.polynomial.legendre.leggauss(_NODES)
 
     def narrow(window: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         low, high = window
-        points, cell = low + (high - low) * _SEARCH, (high - low) / (len(_SEARCH) - 1)
+        points, cell = low + (high - low) * even, (high - low) / (_NODES - 1)
         values = stop_gradient(evaluate(points))
         values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
         matters = values >= values.max(0) - _NEGLIGIBLE
@@ -62,8 +62,8 @@ def log_integral(log_integrand: Integrand, low: Array, high: Array, kink: Array)
     (low, high), _ = jax.lax.scan(narrow, stop_gradient((low, high)), length=4)
     split = jnp.where((low < kink) & (kink < high), kink, (low + high) / 2)
     starts, halves = jnp.stack([low, split])[:, None], jnp.stack([split - low, high - split])[:, None] / 2
-    points = (starts + halves * (1 + _NODES[:, None])).reshape(-1, len(low))
-    weights = (halves * _WEIGHTS[:, None]).reshape(-1, len(low))
+    points = (starts + halves * (1 + nodes[:, None])).reshape(-1, len(low))
+    weights = (halves * node_weights[:, None]).reshape(-1, len(low))
     return jax.nn.logsumexp(evaluate(points) + jnp.log(weights), 0)
 
 

@@ -5,6 +5,7 @@ has no mass; a divergence that grows only linearly may still put mass there. All
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,9 @@ from numpyro_gvi.divergences.renyi import Renyi
 from numpyro_gvi.divergences.schedule import at_step
 
 Vector = np.ndarray
+
+#: A step at which every schedule has ended.
+LAST_STEP = 10**9
 
 
 class Best(NamedTuple):
@@ -41,13 +45,16 @@ class Generator(NamedTuple):
     """An f-divergence's generator. If its slope has a limit, it is tilted so that the limit is 0."""
 
     f: Callable[[Vector], Vector]
+    slope: Callable[[Vector], Vector]
     #: The inverse of its slope: the density ratio at which the slope is u.
     ratio: Callable[[Vector], Vector]
     allows_atoms: bool
 
     def conjugate(self, h: Vector, log_weights: Vector) -> Best:
-        below, weights = np.maximum(h - h.max(), -1e100), np.exp(log_weights)
-        below, weights, where = below[weights > 0], weights[weights > 0], np.flatnonzero(weights > 0)
+        where = np.flatnonzero(np.exp(log_weights) > 0)
+        # A peak that no mass can reach would only cost digits.
+        top = h.max() if self.allows_atoms else h[where].max()
+        below, weights = np.maximum(h[where] - top, -1e100), np.exp(log_weights[where])
 
         def masses(shift: float) -> Vector:
             return weights * np.minimum(self.ratio(below + shift), 1e300)
@@ -60,8 +67,8 @@ class Generator(NamedTuple):
                     np.sinh(brentq(lambda s: min(masses(np.sinh(s)).sum(), 1e9) - 1, -240, 240, xtol=1e-15))
                 )
             ratio = np.minimum(self.ratio(below + shift), 1e300)
-            value = h.max() - shift + np.sum(weights * ((below + shift) * ratio - self.f(ratio)))
-        found = np.zeros_like(h)
+            value = top - shift + np.sum(weights * ((below + shift) * ratio - self.f(ratio)))
+        found = np.zeros(len(h))
         found[where] = weights * ratio
         return Best(float(value), found, _leftover(found))
 
@@ -72,7 +79,8 @@ def _leftover(masses: Vector) -> float:
 
 def _distance_of_unit_mass(mass: Callable[[float], float]) -> float:
     """Where a falling function passes 1; next to 0 if it is below 1 throughout."""
-    if mass(1e-100) <= 1:
+    # Weights can add up to just over 1, and total variation's mass is then level there.
+    if mass(1e-100) <= 1 + 1e-12:
         return 1e-100
     return float(np.exp(brentq(lambda s: min(mass(np.exp(s)), 1e9) - 1, np.log(1e-100), 50, xtol=1e-14)))
 
@@ -122,11 +130,13 @@ def _power(alpha: float, coefficient: float) -> Generator:
     factor = coefficient / (alpha - 1)
     return Generator(
         lambda t: factor * (t**alpha - 1),
+        lambda t: factor * alpha * t ** (alpha - 1),
         lambda u: np.maximum(u / (factor * alpha), 0) ** (1 / (alpha - 1)),
         allows_atoms=alpha < 1,
     )
 
 
+@lru_cache(4)
 def _tabulated(f: Callable[..., jax.Array]) -> Generator:
     """A user's generator, through a table of its slopes."""
     logs = np.linspace(-60, 200, 520_001)
@@ -141,7 +151,10 @@ def _tabulated(f: Callable[..., jax.Array]) -> Generator:
         logs, values, slopes = logs[kept], values[kept] - limit * np.expm1(logs[kept]), slopes[kept] - limit
     ratios = np.exp(logs)
     return Generator(
-        lambda t: np.interp(t, ratios, values), lambda u: np.exp(np.interp(u, slopes, logs)), levels_off
+        lambda t: np.interp(t, ratios, values),
+        lambda t: np.interp(np.log(t), logs, slopes),
+        lambda u: np.exp(np.interp(u, slopes, logs)),
+        levels_off,
     )
 
 
@@ -156,12 +169,15 @@ def generator_of(divergence: Divergence, step: object = 0) -> Generator | None:
     if isinstance(divergence, PowerFamily) and alpha is not None:
         return _power(alpha, float(divergence.coefficient(alpha)))
     if isinstance(divergence, ReverseKL):
-        return Generator(lambda t: -np.log(t), lambda u: -1 / u, True)
+        return Generator(lambda t: -np.log(t), lambda t: -1 / t, lambda u: -1 / u, True)
     if isinstance(divergence, TotalVariation):
-        return Generator(lambda t: np.maximum(1 - t, 0), lambda u: (u > -1) * 1.0, True)
+        return Generator(
+            lambda t: np.maximum(1 - t, 0), lambda t: (t < 1) * -1.0, lambda u: (u > -1) * 1.0, True
+        )
     if isinstance(divergence, JensenShannon):
         return Generator(
             lambda t: np.log(2) - (np.log1p(t) - xlogy(t, t / (1 + t))) / 2,
+            lambda t: -np.log1p(1 / t) / 2,
             lambda u: 1 / np.expm1(-2 * u),
             True,
         )

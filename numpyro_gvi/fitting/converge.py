@@ -12,7 +12,7 @@ from numpyro_gvi.fitting.default_optimiser import EXPLORING_RATE
 from numpyro_gvi.fitting.loop import BLOCK, Progress, chunks
 from numpyro_gvi.fitting.monitor import Reading
 from numpyro_gvi.fitting.stepper import RESERVED, Stepper
-from numpyro_gvi.fitting.stopping import CALM, Verdict, is_falling, judge, tolerance
+from numpyro_gvi.fitting.stopping import CALM, UNBIASED, Verdict, has_no_width, is_falling, judge, tolerance
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.program import Params
@@ -26,7 +26,7 @@ _PATIENCE = 8 * _ROUND
 class Outcome(NamedTuple):
     state: SVIState
     losses: np.ndarray
-    #: ``"converged"``, ``"max_steps"``, ``"diverged"`` or ``"interrupted"``.
+    #: ``"converged"``, ``"max_steps"``, ``"collapsed"``, ``"diverged"`` or ``"interrupted"``.
     status: str
     #: The Monte Carlo error of the averaged iterates, where it is known.
     error: float | None = None
@@ -56,6 +56,7 @@ def converge(
     rate = EXPLORING_RATE if stepper.is_default else 1.0
     history: list[np.ndarray] = []
     window: list[_Round] = []
+    earlier: tuple[Verdict, float] | None = None
     taken = phase_began = 0
     status, verdict = "max_steps", None
     with Progress(None, progress_bar) as progress:
@@ -82,18 +83,27 @@ def converge(
                     np.concatenate([np.zeros(0), *history]),
                     "diverged" if status == "max_steps" else status,
                 )
+            if not stepper.is_stock and has_no_width(current.readings[-1]):
+                return Outcome(state, np.concatenate(history), "collapsed")
             burnt = max(phase_began + (taken - phase_began) // 5, min(scheduled, taken - current.steps))
             window = [*(past for past in window if past.first_step >= burnt), current]
             if taken <= scheduled or current.steps < _ROUND:
                 continue
             verdict, losses = _verdict(window)
             settled = verdict.stationary or (taken - phase_began >= _PATIENCE and not is_falling(losses))
-            if settled and taken < max_steps and (rate > 1 or verdict.scatter > CALM):
-                rate = 1.0 if rate > 1 else rate * float(np.clip((CALM / verdict.scatter) ** 2, 0.1, 0.5))
+            long_enough = verdict.stationary and len(losses) >= _SHORTEST_AVERAGE
+            biased = long_enough and (
+                earlier is None or verdict.bias(earlier[0], earlier[1] / rate) > UNBIASED
+            )
+            if settled and taken < max_steps and (rate > 1 or verdict.scatter > CALM or biased):
+                earlier = verdict, rate
+                rate = (
+                    1.0
+                    if rate > 1
+                    else rate * float(np.clip((CALM / max(verdict.scatter, CALM)) ** 2, 0.1, 0.3))
+                )
                 phase_began, window = taken, []
-            elif (
-                verdict.stationary and len(losses) >= _SHORTEST_AVERAGE and verdict.error <= tolerance(taken)
-            ):
+            elif long_enough and not biased and verdict.error <= tolerance(taken):
                 status = "converged"
     if (
         verdict is None

@@ -154,8 +154,8 @@ def _size(direction: Array, gain: Array) -> Any:
 
 
 def _damping(slot: Slot, stretch: Array) -> Any:
-    """Many small changes off the diagonal add up to a large change of a matrix."""
+    """The jitter of many entries off the diagonal adds up, widens the guide and so biases the optimum."""
     if not slot.dense:
         return 1.0
     size = stretch.shape[-1]
-    return np.where(np.eye(size), 1.0, min(1.0, 10 / size)).astype(stretch.dtype)
+    return np.where(np.eye(size), 1.0, min(1.0, 3 / size)).astype(stretch.dtype)

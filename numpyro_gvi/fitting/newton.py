@@ -58,7 +58,7 @@ def minimise(energy: Energy, start: Minimum, iterations: int = 40) -> Minimum:
         step = -gradient @ change
         # At a saddle, such as equal components of a mixture, the gradient alone would never leave.
         step = jnp.where((curvatures < -1e-3) & (jnp.abs(step) < 0.3), jnp.where(step < 0, -0.3, 0.3), step)
-        sizes = jnp.asarray(_STEP_SIZES, point.dtype)
+        sizes = jnp.asarray(_STEP_SIZES.astype(point.dtype))
         trials = point + sizes[:, None] * (basis @ (change @ step))
         rises = jax.vmap(lambda trial: jnp.sum(energy(trial, context)[0] - terms))(trials)
         best = jnp.argmin(jnp.where(jnp.isfinite(rises), rises, jnp.inf))
@@ -83,7 +83,7 @@ def trusted_basis(energy: Energy, minimum: Minimum) -> Array:
         return jnp.sum(energy(minimum.point + offset, minimum.context)[0] - at_minimum)
 
     def shortened(column: Array) -> Array:
-        factors = jnp.asarray(_SHRINKAGES, column.dtype)
+        factors = jnp.asarray(_SHRINKAGES.astype(column.dtype))
         rises = jax.vmap(rise)(jnp.concatenate([factors, -factors])[:, None] * column).reshape(2, -1).mean(0)
         return column * jnp.max(jnp.where(rises < 2, factors, factors[-1]))
 

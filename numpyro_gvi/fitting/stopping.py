@@ -1,9 +1,9 @@
 """Deciding from the iterates that a fit has settled.
 
 The iterates of a stochastic optimiser circle the optimum. Once they are stationary, their average is the
-estimate; the step is lowered until they circle closely, as a wide circle biases the average; and the fit
-stops when the average's Monte Carlo error is small against the posterior's sd. This follows Dhaka and
-others (2020), Robust, accurate stochastic optimization for variational inference.
+estimate. A wide circle biases that average, so the step is lowered until the circle is small and a lower
+step no longer moves the average. The fit stops when the average's Monte Carlo error is small against the
+posterior's sd. The scheme is that of FASO and RAABBVI, in the VIABEL library.
 """
 
 from typing import NamedTuple
@@ -12,8 +12,10 @@ import numpy as np
 
 from numpyro_gvi.fitting.monitor import Reading
 
-#: The most that the iterates may scatter: in sds for a mean, and in logs for an sd.
+#: The most that the iterates may scatter: in pairs of sds for a mean, and in logs for an sd.
 CALM = 0.06
+#: The most bias that the step size may leave, in the same units.
+UNBIASED = 0.008
 
 
 class Verdict(NamedTuple):
@@ -21,6 +23,20 @@ class Verdict(NamedTuple):
     #: The iterates' scatter, and their average's Monte Carlo error, in the units of `CALM`.
     scatter: float
     error: float
+    #: For each reading: its average, the unit of its errors, and the average's error in that unit.
+    average: np.ndarray
+    units: np.ndarray
+    errors: np.ndarray
+
+    def bias(self, earlier: "Verdict", lowered_by: float) -> float:
+        """What is left of a bias that is proportional to the step, given the verdict at a larger step."""
+        if earlier.average.shape != self.average.shape:
+            return 0.0
+        shift = np.abs(self.average - earlier.average) / self.units - 2 * np.hypot(
+            self.errors, earlier.errors
+        )
+        # Among hundreds of readings, a few pass two standard errors by chance.
+        return float(np.sort(np.append(shift, 0))[-1 - len(shift) // 50]) / (lowered_by - 1)
 
 
 def tolerance(steps: int) -> float:
@@ -36,6 +52,12 @@ def is_falling(losses: np.ndarray) -> bool:
     first, second = np.array_split(means, 2)
     noise = np.sqrt(np.mean(np.diff(means) ** 2) / 2) * np.sqrt(1 / len(first) + 1 / len(second))
     return bool(first.mean() - second.mean() > 3 * noise + 0.01 + 1e-6 * abs(second.mean()))
+
+
+def has_no_width(readings: Reading) -> bool:
+    """Whether some sd has shrunk to where floats cannot tell the draws from their mean."""
+    resolution = np.finfo(readings.sd.dtype).eps * np.maximum(np.abs(readings.mean), 1e-7)
+    return bool(len(readings.sd) and np.any(readings.sd[-1] < 2 * resolution[-1]))
 
 
 def _worst(values: np.ndarray) -> float:
@@ -57,15 +79,14 @@ def judge(readings: Reading, losses: np.ndarray) -> Verdict:
     """Assess a window of at least eight readings."""
     mean, sd, params = (np.asarray(part, float) for part in readings)
     spread = sd.min(0) > 1e-7 * np.abs(mean).max(0, initial=0)
+    series = np.hstack([mean[:, spread], np.log(sd[:, spread]), mean[:, ~spread], params])
     # A mean matters half as much as a log sd: 0.01 sd off is as good as 0.5% too wide.
-    scaled = np.hstack([mean[:, spread] / (2 * sd[:, spread].mean(0)), np.log(sd[:, spread])])
-    unscaled = np.hstack([mean[:, ~spread], params])
-    moving = _moving(np.hstack([scaled, unscaled]))
+    units = np.concatenate([2 * sd[:, spread].mean(0), np.ones(spread.sum())])
+    # A point estimate has no sd, so it is measured against a tenth of its size.
+    units = np.concatenate([units, 0.1 * np.maximum(np.abs(series[:, len(units) :]).mean(0), 1)])
+    scaled = series / units
+    moving = _moving(scaled)
     stationary = moving.sum() <= moving.size // 50 and not is_falling(losses)
-    # A point estimate has no sd, so its scatter is measured against a tenth of its size.
-    scaled = np.hstack([scaled, unscaled / (0.1 * np.maximum(np.abs(unscaled).mean(0), 1))])
-    errors = [
-        np.std([part.mean(0) for part in np.array_split(scaled, count)], 0, ddof=1) / np.sqrt(count)
-        for count in (4, 8)
-    ]
-    return Verdict(bool(stationary), _worst(scaled.std(0)), _worst(np.maximum(*errors)))
+    batches = ([part.mean(0) for part in np.array_split(scaled, count)] for count in (4, 8))
+    errors = np.maximum(*(np.std(means, 0, ddof=1) / np.sqrt(len(means)) for means in batches))
+    return Verdict(bool(stationary), _worst(scaled.std(0)), _worst(errors), series.mean(0), units, errors)

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 
 from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.tracing.model import BoundModel, execute
-from numpyro_gvi.tracing.model_run import ModelRun, from_unconstrained
+from numpyro_gvi.tracing.model_run import ModelRun, from_unconstrained, sum_to
 from numpyro_gvi.tracing.pieces import PACKS_LATENTS
 
 #: The most coordinates for which the guide is full-rank.
@@ -51,7 +51,9 @@ class DefaultGuide:
         for name, (value, log_jacobian) in self._constrained(
             self.layout.unpack(flat), (args, kwargs)
         ).items():
-            point = dist.Delta(value, -log_jacobian.sum(), jnp.ndim(value), validate_args=False)
+            event_dim = self.layout.latents[name].event_dim
+            log_density = -sum_to(log_jacobian, jnp.ndim(value) - event_dim)
+            point = dist.Delta(value, log_density, event_dim, validate_args=False)
             values[name] = numpyro.sample(name, point)
         return values
 

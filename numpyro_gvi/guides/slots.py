@@ -22,6 +22,8 @@ class Slot(NamedTuple):
     scale: str
     #: Whether `scale` holds Cholesky factors, and not a scale for each element.
     dense: bool
+    #: For a mixture, whose parameters have the components first, the name of its logits.
+    logits: str | None = None
 
 
 def slots_of(program: Program) -> tuple[Slot, ...]:
@@ -30,7 +32,7 @@ def slots_of(program: Program) -> tuple[Slot, ...]:
     found, names = [], program.param_shapes
     for guide in guides:
         for piece in program.pieces.pieces:
-            if not piece.gaussian:
+            if not piece.gaussian and not piece.components:
                 continue
             source = piece.sources[0]
             stem = f"{source}_{guide.prefix}" if isinstance(guide, autoguide.AutoNormal) else guide.prefix
@@ -40,7 +42,8 @@ def slots_of(program: Program) -> tuple[Slot, ...]:
                 continue
             for scale, dense in ((f"{stem}_scale", False), (f"{stem}_scale_tril", True)):
                 if f"{stem}_loc" in names and scale in names:
-                    found.append(Slot(piece.latents, source, f"{stem}_loc", scale, dense))
+                    logits = f"{stem}_logits" if piece.components else None
+                    found.append(Slot(piece.latents, source, f"{stem}_loc", scale, dense, logits))
     return tuple(dict.fromkeys(found))
 
 
@@ -53,6 +56,7 @@ def placed(program: Program, start: Gaussian) -> Params:
     params = {}
     for slot in slots_of(program):
         own, shape = program.layout.indices(slot.latents), program.param_shapes[slot.loc].shape
+        shape = shape[1:] if slot.logits else shape
         params[slot.loc] = start.loc[own].reshape(shape)
         scale: Array = alone[own].reshape(shape)
         if slot.dense and len(shape) == 1 and isinstance(start, Triangular):
@@ -61,4 +65,26 @@ def placed(program: Program, start: Gaussian) -> Params:
         elif slot.dense:
             scale = scale[..., None] * jnp.eye(shape[-1])
         params[slot.scale] = scale
+    return params
+
+
+def dispersed(program: Program, params: Params, minima: Array, scores: Array) -> Params:
+    """Make mixtures of the Gaussians that `placed` gave, with components at the minima, the best first.
+
+    A minimum that does not count has an infinite score. Components beyond the last one that counts begin
+    again at the best, and those that share a minimum stand apart.
+    """
+    params, usable = dict(params), jnp.maximum(jnp.isfinite(scores).sum(), 1)
+    for slot in slots_of(program):
+        if slot.logits is None:
+            continue
+        components, size = program.param_shapes[slot.loc].shape
+        root = params[slot.scale]
+        turn, home = jnp.divmod(jnp.arange(components), usable)
+        sharing = jnp.sum(home[:, None] == home, 1)
+        offsets = np.random.default_rng(0).standard_normal((components, size)) / np.sqrt(size)
+        offsets = (sharing > 1)[:, None] * (2 * (turn % 2) - 1)[:, None] * 0.5 * np.abs(offsets)
+        params[slot.loc] = minima[home][:, program.layout.indices(slot.latents)] + offsets @ root.T
+        params[slot.scale] = jnp.broadcast_to(root, (components, size, size))
+        params[slot.logits] = -jnp.clip(jnp.nan_to_num(scores[home] - scores[0]), 0, 3) - jnp.log(sharing)
     return params

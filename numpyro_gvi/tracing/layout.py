@@ -30,6 +30,7 @@ class Latent:
     name: str
     shape: tuple[int, ...]
     unconstrained_shape: tuple[int, ...]
+    event_dim: int
     #: The latents on which its prior depends; itself too, in a ``scan``.
     parents: frozenset[str]
     #: Those that set its prior's spread. A joint density has no useful mode in them.
@@ -117,6 +118,11 @@ def check_shapes(run: ModelRun) -> None:
         if site["type"] != "sample" or not site["is_observed"]:
             continue
         fn, shape = site["fn"], jnp.shape(jnp.asarray(site["value"]))
+        if innermost(fn).support is None:
+            raise GVIError(
+                f"The {type(innermost(fn)).__name__} at site {name!r} declares no support. Give its class one, "
+                "as in support = constraints.real."
+            )
         rows = shape[: max(len(shape) - fn.event_dim, 0)]
         found = f"Site {name!r} observes data of shape {shape} under a likelihood of shape {fn.shape()}"
         try:
@@ -182,6 +188,7 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
                 name,
                 shape,
                 tuple(transform.inverse_shape(shape)),
+                site["fn"].event_dim,
                 parents=_union(sources[name]["prior"]),
                 spread_parents=_union(sources[name]["spread"]),
                 support_parents=_union(sources[name]["support"]),

@@ -46,6 +46,13 @@ class Piece:
     diagonal: bool = False
     #: Whether the density can be evaluated at a given value, and not only at the guide's own draws.
     invertible: bool = True
+    #: For `AutoMixture`, its number of Gaussians.
+    components: int = 0
+
+
+def selector_of(source: str) -> str:
+    """The name of the noise that picks a mixture's component."""
+    return f"{source}:component"
 
 
 @dataclass(frozen=True)
@@ -177,7 +184,7 @@ def _defect(
                         "it out of the guide to have it summed out, or pass TraceGraph_ELBO() as the loss."
                     )
                 return f"The guide draws {name!r}, which is no latent of the model. Remove it from the guide."
-            if not _is_reparameterised(sites[name]["fn"]):
+            if not piece.components and not _is_reparameterised(sites[name]["fn"]):
                 return (
                     f"The guide's {type(innermost(sites[name]['fn'])).__name__} at {name!r} has no pathwise "
                     "gradient. Use a reparameterised distribution, or pass TraceGraph_ELBO() as the loss."
@@ -198,6 +205,14 @@ def _defect(
                     "Give the guide that support, as LogNormal does for a positive site."
                 )
     return None
+
+
+def _gaussian_components(site: dict[str, Any]) -> int:
+    law = site["fn"]
+    mixes = isinstance(law, dist.MixtureSameFamily)
+    return (
+        law.mixture_size if mixes and isinstance(law.component_distribution, dist.MultivariateNormal) else 0
+    )
 
 
 def _free_shape(site: dict[str, Any]) -> tuple[int, ...]:
@@ -226,6 +241,12 @@ def analyse_guide(
         for name in piece.sources:
             site = sites[name]
             piece = replace(piece, invertible=piece.invertible and _has_inverse(site))
+            if piece.kind == "packed" and (components := _gaussian_components(site)):
+                piece = replace(piece, components=components)
+                sizes = {name: components * jnp.size(site["value"]), selector_of(name): components}
+                for label, size in sizes.items():
+                    noise[label], start = slice(start, start + size), start + size
+                continue
             form = (
                 None if is_finished_scan_site(site) else gaussian_form(site["fn"], jnp.shape(site["value"]))
             )

@@ -1,0 +1,209 @@
+"""Leave-one-out cross-validation that is right for any loss.
+
+Under λ KL the posterior without row i is the posterior times ``exp(ℓ_i / λ)``, ℓ_i being the row's weighted
+loss. That is ``1 / p_i`` only for the plain log-loss. Where the ratio does not hold, or has too heavy a
+tail, the rows are refitted without, in folds.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import logsumexp
+
+from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.diagnostics.health import findings
+from numpyro_gvi.diagnostics.rows import kl_weight, row_parts, row_shares
+from numpyro_gvi.diagnostics.smoothing import pareto_smoothed
+from numpyro_gvi.diagnostics.weights import site_rows
+from numpyro_gvi.errors import GVIError, warn
+from numpyro_gvi.fitting.fitted import Fitted
+from numpyro_gvi.fitting.refit import Fit
+from numpyro_gvi.fitting.stepper import RESERVED
+from numpyro_gvi.keys import fixed_key, stream
+from numpyro_gvi.losses.base import Loss
+from numpyro_gvi.losses.density_power import BetaLoss
+from numpyro_gvi.losses.log import LogLoss
+from numpyro_gvi.tracing.data_checks import rows_text
+from numpyro_gvi.tracing.program import Noise
+from numpyro_gvi.tracing.wrappers import innermost
+
+ROBUST_POWER = 0.5
+_MOST_NUMBERS = 40_000_000
+# A mean that rests on fewer draws than this is too low by an unknown amount.
+_FEWEST_EFFECTIVE = 10
+
+
+class Score(NamedTuple):
+    """Minus this loss, in the unit ``exp(log_unit)``."""
+
+    loss: Loss
+    log_unit: float = 0.0
+
+
+class HeldOut(NamedTuple):
+    """For each row that counts, flat."""
+
+    scores: np.ndarray
+    in_sample: np.ndarray
+    pareto_k: np.ndarray
+    refitted: np.ndarray
+    #: Which of the site's rows those are.
+    counted: np.ndarray
+    draws: int
+    good_k: float
+    method: str
+    unreliable: bool
+
+
+def score_of(fitted: Fitted, name: str, score: Any, values: np.ndarray) -> Score:
+    """The score that the user asked for. ``values`` are the site's, with rows first."""
+    site = fitted.layout.observed[name]
+    if isinstance(score, Loss):
+        if score.couples_rows:
+            raise GVIError(f"{type(score).__name__} joins rows, so it cannot score one. Use HyvarinenLoss().")
+        return Score(score.replace(weight=1.0, weighting="fixed"))
+    if not isinstance(score, str) or score not in ("log", "robust"):
+        raise GVIError(f'The score must be "log", "robust" or a loss such as CRPSLoss(), not {score!r}.')
+    if score == "log":
+        return Score(LogLoss())
+    columns = values.reshape(len(values), -1).astype(float)
+    power = ROBUST_POWER * min(1.0, 4 / columns.shape[1])
+    # The unit comes from the data alone, so that it is the same for all models that are compared.
+    spreads = np.median(np.abs(columns - np.median(columns, 0)), 0)
+    spreads = np.where(spreads > 0, spreads, np.where(columns.std(0) > 0, columns.std(0), 1.0))
+    return Score(BetaLoss(power, 1.0), 0.0 if site.is_discrete else -power * float(np.log(spreads).sum()))
+
+
+@sized_jit(1)
+def _shares(fitted: Fitted, name: str) -> Array:
+    return row_shares(fitted.losses[name], fitted.run(fitted.program.centre()).model.observations[name])
+
+
+def counted_rows(fitted: Fitted, name: str) -> np.ndarray:
+    """The rows that are neither masked nor of weight 0."""
+    return np.asarray(_shares(fitted, name)) > 0
+
+
+@sized_jit(1, 2, repeated=True)
+def _at_draws(fitted: Fitted, name: str, count: int, score: Score, rng_key: Array) -> tuple[Array, Array]:
+    def at_draw(noise: Noise) -> tuple[Array, Array]:
+        run = fitted.run(noise).model
+        site = run.observations[name]
+        needs = f"This score needs a normalised density, but the likelihood of {name!r}"
+        if score.loss.needs_density and not getattr(innermost(site.distribution), "is_normalized", True):
+            raise GVIError(f"{needs} has no normaliser. Pass score=HyvarinenLoss().")
+        try:
+            score.loss.estimator(site)
+            scores = -score.loss.evaluate(site, stream(noise.key, 7), score.log_unit).values
+        except NotImplementedError:
+            raise GVIError(f"{needs} can only be sampled. Pass score=CRPSLoss().") from None
+        return scores, row_parts(fitted, run, noise.key)[name]
+
+    return fitted.over_draws(at_draw, rng_key, count, paired=True)
+
+
+@sized_jit(1)
+def _is_simulated(fitted: Fitted, name: str) -> Array:
+    run = fitted.run(fitted.program.centre()).model
+    first, second = (row_parts(fitted, run, jnp.asarray(fixed_key(seed)))[name] for seed in (0, 1))
+    return jnp.any(jnp.abs(first - second) > 1e-4 * jnp.abs(first) + 1e-5)
+
+
+def _why_refit(fitted: Fitted, name: str) -> str | None:
+    """Why reweighting the draws would not give the fit without a row."""
+    pieces = [piece for piece in fitted.program.pieces.pieces if piece.latents]
+    if kl_weight(fitted) is None:
+        return "the divergence is not KL"
+    if fitted.losses[name].couples_rows:
+        return "the loss joins rows in pairs"
+    if fitted.program.model_params:
+        return "the model has parameters that are optimised"
+    if fitted.layout.size > 1 and (len(pieces) > 1 or pieces[0].diagonal or pieces[0].kind == "direct"):
+        return "the guide is not one joint law"
+    return "the loss is simulated" if _is_simulated(fitted, name) else None
+
+
+def _average(score: Score, values: np.ndarray, log_weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's score over the draws on the last axis, and whether that rests on too few of them."""
+    if not isinstance(score.loss, LogLoss):
+        return np.sum(np.exp(log_weights) * values, -1, dtype=float), np.zeros(len(values), bool)
+    terms = values + log_weights
+    scores = logsumexp(terms, -1).astype(float)
+    with np.errstate(invalid="ignore"):
+        return scores, np.exp(2 * (terms - scores[:, None].astype(terms.dtype))).sum(
+            -1
+        ) > 1 / _FEWEST_EFFECTIVE
+
+
+def leave_out(fit: Fit, name: str, score: Score, counted: np.ndarray, folds: int, rng_key: Array) -> HeldOut:
+    fitted, rows = fit.fitted, int(counted.sum())
+    draws = int(np.clip(_MOST_NUMBERS // counted.size // 400 * 400, 400, 4000))
+    good_k, uniform = min(1 - 1 / np.log10(draws), 0.7), np.float32(-np.log(draws))
+
+    def at_draws(fitted: Fitted) -> list[np.ndarray]:
+        parts = _at_draws(fitted, name, draws, score, rng_key)
+        return [np.asarray(part).reshape(draws, -1).T[counted.ravel()] for part in parts]
+
+    values, losses = at_draws(fitted)
+    in_sample, why = _average(score, values, uniform)[0], _why_refit(fitted, name)
+    scores, thin, pareto_k = np.zeros(rows), np.zeros(rows, bool), np.zeros(rows)
+    refitted = np.ones(rows, bool)
+    if why is None:
+        log_weights, pareto_k = pareto_smoothed(losses / kl_weight(fitted))
+        (scores, thin), refitted = _average(score, values, log_weights), ~(pareto_k <= good_k)
+        why = f"Pareto k is above {good_k:.2f}"
+    # The folds depend on the rows alone, so that models which are compared share them.
+    held = np.random.default_rng(0).permutation(np.flatnonzero(refitted))
+    groups, settled = np.array_split(held, min(folds, len(held))) if len(held) else [], True
+    for group in groups:
+        refit = _without(fit, name, _flags(counted, group))
+        scores[group], thin[group] = _average(score, at_draws(refit.fitted)[0][group], uniform)
+        settled &= refit.outcome.status == "converged"
+    _check(name, _flags(counted, ~np.isfinite(scores)), _flags(counted, thin), settled)
+    parts = ["importance sampling with the loss's own ratios"] * (len(held) < rows)
+    parts += [f"{len(held):,} of {rows:,} rows refitted in {len(groups)} folds, as {why}"] * bool(groups)
+    unreliable = bool(thin.any() or not settled)
+    return HeldOut(
+        scores, in_sample, pareto_k, refitted, counted, draws, good_k, "; ".join(parts), unreliable
+    )
+
+
+def _flags(counted: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    flags = np.zeros(counted.size, bool)
+    flags[np.flatnonzero(counted)[chosen]] = True
+    return flags.reshape(counted.shape)
+
+
+def _without(fit: Fit, name: str, held: np.ndarray) -> Fit:
+    loss = fit.objective.losses(fit.stepper.layout)[name]
+    refit = fit.again({name: loss.replace(weight=np.where(held, 0.0, loss.weight))})
+    if refit.outcome.status == "interrupted":
+        raise KeyboardInterrupt
+    faults = ["A step was not finite."]
+    if refit.outcome.status != "diverged":
+        rows = site_rows(refit.fitted) if loss.redescends else {}
+        start_log_sd = refit.outcome.state.mutable_state[RESERVED].start_log_sd
+        faults = [note.text for note in findings(refit.fitted, rows, start_log_sd) if note.stalls]
+    if faults:
+        raise GVIError(
+            f"loo's refit without {rows_text(held)} of {name!r} failed. {faults[0]} More folds may help."
+        )
+    return refit
+
+
+def _check(name: str, infinite: np.ndarray, thin: np.ndarray, settled: bool) -> None:
+    if infinite.any():
+        raise GVIError(
+            f"The score of {name!r} is not finite in {rows_text(infinite)}: the model gives such a value no "
+            'density at all. Pass score="robust".'
+        )
+    if thin.any():
+        warn(
+            f"The log score of {name!r} in {rows_text(thin)} rests on fewer than {_FEWEST_EFFECTIVE} of the "
+            "draws, as that is far in the tail. It is probably too low, and may decide a comparison by "
+            'itself. Pass score="robust".'
+        )
+    if not settled:
+        warn(f"Some of loo's refits of {name!r} reached max_steps before they had settled.")

@@ -1,0 +1,1 @@
+"""The game on a finite set of atoms, in float64."""

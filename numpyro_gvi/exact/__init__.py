@@ -1,0 +1,1 @@
+"""The optimum over all distributions, with no guide to constrain it."""

@@ -1,0 +1,39 @@
+"""The Gibbs posterior by NumPyro's NUTS, in coordinates where the fit is standard Normal."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro.infer.hmc import hmc
+
+from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.exact.target import Target
+
+MOST_LEAPFROGS = 2**10 - 1
+
+
+@sized_jit(4, 5, repeated=True)
+def run_chain(
+    target: Target, weight: Array, start: Array, rng_key: Array, num_warmup: int, num_samples: int
+) -> tuple[Array, dict[str, Array]]:
+    """One chain's points, and its statistics under ArviZ's names. ``start`` is in the fit's sds."""
+
+    def potential(own: Array) -> Array:
+        loss, log_prior = target.energies(target.gaussian.push(own))
+        return loss / weight - log_prior
+
+    initialise, step = hmc(potential, algo="NUTS")
+
+    def transition(state: object, _: None) -> tuple[object, tuple[Array, dict[str, Array]]]:
+        later = step(state)
+        statistics = {
+            "diverging": later.diverging,
+            "energy": later.energy,
+            "n_steps": later.num_steps,
+            "acceptance_rate": later.accept_prob,
+            "step_size": later.adapt_state.step_size,
+        }
+        return later, (target.gaussian.push(later.z), statistics)
+
+    first = initialise(start, num_warmup, target_accept_prob=0.9, rng_key=jnp.asarray(rng_key))
+    history = jax.lax.scan(transition, first, length=num_warmup + num_samples)[1]
+    return jax.tree.map(lambda leaf: leaf[num_warmup:], history)

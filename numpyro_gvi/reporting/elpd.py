@@ -1,0 +1,49 @@
+"""Cross-validation as the ``ELPDData`` of either generation of ArviZ."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from numpyro_gvi.diagnostics.loo import HeldOut
+
+PLAIN_LOO_IS_WRONG = (
+    "az.loo, az.waic and az.compare assume Bayes' rule, and are wrong for this posterior's draws. "
+    "Give az.compare the result of posterior.loo(rng_key) instead."
+)
+
+
+@cache
+def warn_once_of_plain_loo() -> None:
+    """The export itself is sound, so this is no `GVIWarning`, and a process hears it once."""
+    warnings.warn(PLAIN_LOO_IS_WRONG, UserWarning, stacklevel=3)
+
+
+def to_elpd(found: HeldOut, index: np.ndarray | None, score: str) -> Any:
+    import arviz as az
+    import xarray as xr
+
+    labels = np.flatnonzero(found.counted) if index is None else index[found.counted]
+
+    def by_row(values: np.ndarray, name: str) -> Any:
+        return xr.DataArray(values, {"row": labels}, "row", name)
+
+    total, rows = float(found.scores.sum()), len(found.scores)
+    se, p = float(np.sqrt(rows * found.scores.var())), float(found.in_sample.sum() - total)
+    # As after ArviZ's own reloo, a row that was refitted has nothing left to warn of.
+    pareto_k = by_row(np.where(found.refitted, 0.0, found.pareto_k), "pareto_k")
+    sizes = {"n_samples": found.draws, "n_data_points": rows, "warning": found.unreliable}
+    rest = {"pareto_k": pareto_k, "scale": "log", "good_k": found.good_k}
+    ours = {"score": score, "method": found.method, "refitted": by_row(found.refitted, "refitted")}
+    if hasattr(az, "psislw"):
+        fields = {"elpd_loo": total, "se": se, "p_loo": p, **sizes, "loo_i": by_row(found.scores, "loo_i")}
+        fields |= rest | ours
+        return az.ELPDData(list(fields.values()), list(fields))
+    from arviz_stats import utils
+
+    kind = {} if hasattr(utils, "ELPDDataLOO") else {"kind": "loo"}
+    container = getattr(utils, "ELPDDataLOO", utils.ELPDData)
+    result = container(elpd=total, se=se, p=p, elpd_i=by_row(found.scores, "elpd_i"), **sizes, **rest, **kind)
+    vars(result).update(ours)
+    return result

@@ -1,0 +1,144 @@
+"""The influence of rows, as tables and a plot."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.diagnostics.influence import Response
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.keys import checked
+from numpyro_gvi.pytree import count
+from numpyro_gvi.reporting.axes import as_text, new_axes
+from numpyro_gvi.reporting.labels import row_names
+from numpyro_gvi.reporting.plots import draw_rows, name_rows, select
+from numpyro_gvi.reporting.text import Page
+
+_SHOWN, _PLOTTED = 10, 4
+
+
+class Influence:
+    """What each row of one site does to the posterior, to first order. `Posterior.influence` makes one.
+
+    Attributes
+    ----------
+    effects
+        A data frame with a row for each row and a column for each element of a latent: how far the row's
+        presence moves that posterior mean. Dropping a row of the data moves it as far the other way.
+    standardized
+        The same, in posterior sds. Beyond about 1, first order understates what a refit would do.
+    function
+        The influence function of the posterior means: their derivative in ε, when a share ε of the data is
+        replaced by that row. It is n times the row's effect less the mean effect of the data's rows.
+    """
+
+    def __init__(
+        self,
+        response: Response,
+        site: str,
+        sd: np.ndarray,
+        index: np.ndarray | None,
+        new: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
+        import pandas as pd
+
+        own, in_data = response.rows[site], response.shares[site] > 0
+        slopes, counted = (own, in_data) if new is None else new
+        self._response, self._site, self._is_new = response, site, new is not None
+        self._moves = -slopes[:, counted].T.astype(float)
+        self._rows, self._mean_move = int(in_data.sum()), -own[:, in_data].mean(1, dtype=float)
+        if index is None:
+            index = np.flatnonzero(counted) if counted.ndim <= 1 else np.array(row_names(counted, None))
+        else:
+            index = index[counted]
+        self.effects = pd.DataFrame(self._moves @ response.means, index, response.labels)
+        self.standardized = self.effects / np.where(sd > 0, sd, np.inf)
+        self.function = self._rows * (self.effects - self._mean_move @ response.means)
+
+    def density(self, rng_key: Array, num_samples: int = 1000) -> tuple[dict[str, Array], np.ndarray]:
+        """The posterior influence function, over the posterior's density: ``d log q(θ) / dε``.
+
+        Returns
+        -------
+        draws
+            Of the latents, draws first.
+        values
+            Of shape ``(num_samples, rows)``. For a Gibbs posterior it is ``-n (g - E_q g)``, where g is the
+            row's weighted loss less the mean over the data.
+        """
+        if self._response.holds_scales:
+            raise GVIError(
+                "The influence on the density needs the guide's scales to respond, and they are too many. "
+                "Use the influence on the means, in effects and function."
+            )
+        draws, slopes = self._response.log_density_slopes(checked(rng_key), count(num_samples, "num_samples"))
+        return draws, self._rows * slopes.T @ (self._moves - self._mean_move).T
+
+    def _most_moved(self, most: int) -> list[str]:
+        return list(self.standardized.abs().max().nlargest(most).index)
+
+    def plot(self, ax: Any = None, *, var_names: list[str] | None = None, x: Any = None) -> Any:
+        """Plot each row's effect in posterior sds.
+
+        Parameters
+        ----------
+        var_names
+            Latent sites or columns of `effects`. The default is the four that some row moves the most.
+        x
+            A place for each row on the horizontal axis, such as the new values. Lines then join the rows.
+        """
+        table = self.standardized[
+            select(list(self.effects), var_names) if var_names else self._most_moved(_PLOTTED)
+        ]
+        if x is not None and np.shape(x) != (len(table),):
+            raise GVIError(
+                f"x must give a place to each of {len(table):,} rows, but has shape {np.shape(x)}."
+            )
+        ax = new_axes(ax, (7, 3.6))
+        ax.axhline(0, color="0.6", linewidth=0.8)
+        lines = []
+        for place, label in enumerate(table):
+            values = table[label].to_numpy()
+            if x is None:
+                lines.append(draw_rows(ax, np.arange(len(values)), values, f"C{place}"))
+            else:
+                order = np.argsort(x)
+                lines += ax.plot(np.asarray(x)[order], values[order], color=f"C{place}")
+        if x is None:
+            values = table.to_numpy()
+            extreme = values[np.arange(len(values)), np.abs(values).argmax(1)]
+            name_rows(ax, np.arange(len(values)), extreme, np.abs(extreme), table.index)
+        rows = f"{'new ' * self._is_new}row of {as_text(self._site)}"
+        ax.set(xlabel=rows, ylabel="effect on the mean (posterior sds)")
+        ax.legend(
+            lines,
+            map(as_text, table),
+            loc="lower center",
+            bbox_to_anchor=(0.5, 1),
+            ncols=2 if max(map(len, table)) > 14 else 4,
+            frameon=False,
+            fontsize="small",
+        )
+        return ax
+
+    def _page(self) -> Page:
+        largest = self.standardized.abs().max(axis=1).to_numpy()
+        table = self.standardized.iloc[np.argsort(-largest, kind="stable")[:_SHOWN]]
+        heading = [
+            f"Influence of {len(largest):,} {'new ' * self._is_new}rows of {self._site}",
+            "Effects on the posterior means in posterior sds, the largest first.",
+        ]
+        notes = ["Effects beyond 1 sd are rough, as they are of first order: refit to be sure."] * bool(
+            largest.max(initial=0) > 1
+        )
+        notes += [
+            "The guide's scales are too many to follow, and were held fixed."
+        ] * self._response.holds_scales
+        shown = [label for label in table if label in self._most_moved(6)]
+        return Page(heading, table[shown].round(3), notes)
+
+    def __repr__(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()

@@ -1,0 +1,99 @@
+"""Plots of a fit: its objective, its rows' weights, and the choice of its power."""
+
+from typing import Any
+
+import numpy as np
+
+from numpyro_gvi.diagnostics.automatic_power import PowerCurve
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.start import DISCOUNTED
+from numpyro_gvi.reporting.axes import as_text, new_axes
+from numpyro_gvi.reporting.labels import row_names
+from numpyro_gvi.tracing.data_checks import listed
+
+_NAMED = 8
+_MANY_ROWS = 2000
+
+
+def select(labels: list[str], var_names: list[str] | str) -> list[str]:
+    """The labels that are named, or that are elements of a site which is."""
+    chosen = []
+    for name in [var_names] if isinstance(var_names, str) else var_names:
+        own = [label for label in labels if label == name or label.startswith(f"{name}[")]
+        if not own:
+            raise GVIError(f"var_names has {name!r}, but the choices are {listed(labels)}.")
+        chosen += own
+    return list(dict.fromkeys(chosen))
+
+
+def draw_rows(ax: Any, places: np.ndarray, values: np.ndarray, color: str) -> Any:
+    """A dot for each row. Many are drawn as an image, so that a PDF stays small."""
+    many = len(places) > _MANY_ROWS
+    size = 2 if many else 4 if len(places) > 200 else 6
+    return ax.plot(places, values, ".", color=color, markersize=size, rasterized=many)[0]
+
+
+def name_rows(ax: Any, places: np.ndarray, values: np.ndarray, priority: np.ndarray, names: Any) -> None:
+    """Label the rows of highest priority, leaving out those whose labels would collide."""
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.margins(y=0.12)
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    boxes: list[tuple[float, float, float]] = []
+    for row in np.argsort(-priority, kind="stable")[:_NAMED]:
+        text = as_text(str(names[row]))
+        x, y = (places[row] - left) / (right - left), (values[row] - bottom) / (top - bottom)
+        width, leftwards = 0.013 * (len(text) + 1), x > 0.55
+        box = (x - width, x, y) if leftwards else (x, x + width, y)
+        if not any(box[0] < other[1] and other[0] < box[1] and abs(y - other[2]) < 0.06 for other in boxes):
+            boxes.append(box)
+            ax.annotate(
+                text,
+                (places[row], values[row]),
+                (-2 if leftwards else 2, 3),
+                textcoords="offset points",
+                horizontalalignment="right" if leftwards else "left",
+                fontsize="x-small",
+            )
+
+
+def plot_objective(losses: np.ndarray, ax: Any) -> Any:
+    steps = np.flatnonzero(np.isfinite(losses))
+    if not steps.size:
+        raise GVIError("The fit took no finite step, so it has no objective to plot. See its notes.")
+    ax, values = new_axes(ax, (7, 3.2)), np.asarray(losses, float)[steps]
+    ax.plot(steps + 1, values, color="C0", alpha=0.35, linewidth=0.6, rasterized=len(steps) > _MANY_ROWS)
+    blocks = np.array_split(np.arange(len(steps)), int(np.clip(len(steps) // 16, 1, 100)))
+    medians = [np.median(values[block]) for block in blocks]
+    ax.plot([steps[block].mean() + 1 for block in blocks], medians, color="C0", label="running median")
+    # The first steps, and rare spikes, can be so high that they would flatten all the rest.
+    low, high = np.quantile(values, [0.001, 0.95])
+    if values.max() - high > 2 * (high - low) > 0:
+        ax.set_ylim(low - 0.2 * (high - low), high + 2 * (high - low))
+    ax.set(xlabel="step", ylabel="objective")
+    ax.legend(loc="upper right", frameon=False, fontsize="small")
+    return ax
+
+
+def plot_weights(name: str, weights: np.ndarray, index: np.ndarray | None, ax: Any) -> Any:
+    ax, flags = new_axes(ax, (7, 3.2)), weights < DISCOUNTED
+    flat, low = weights.ravel(), np.flatnonzero(flags)
+    kept = np.flatnonzero(flat >= DISCOUNTED)
+    ax.axhline(DISCOUNTED, color="0.6", linewidth=0.8, linestyle="--")
+    draw_rows(ax, kept, flat[kept], "C0")
+    draw_rows(ax, low, flat[low], "C3")
+    name_rows(ax, low, flat[low], -flat[low], row_names(flags, index))
+    ax.set(xlabel=f"row of {as_text(name)}", ylabel="weight against a typical row")
+    ax.set_title(f"{len(low):,} of {len(low) + len(kept):,} rows discounted", fontsize="medium")
+    return ax
+
+
+def plot_power(curve: PowerCurve, ax: Any) -> Any:
+    ax = new_axes(ax, (5, 3.2))
+    ax.plot(curve.powers, curve.squared_bias + curve.variance, "o-", color="C0", label="squared error")
+    ax.plot(curve.powers, curve.variance, ".--", color="C1", label="variance")
+    ax.axvline(curve.chosen, color="0.6", linewidth=0.8, label=f"chosen: {curve.chosen:g}")
+    if np.max(curve.squared_bias + curve.variance) > 10:
+        ax.set_yscale("log")
+    ax.set(xlabel="power", ylabel="against the choice's variance")
+    ax.legend(frameon=False, fontsize="small")
+    return ax

@@ -1,0 +1,186 @@
+"""Fits under several losses and divergences, and whether their conclusions agree."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from numpyro_gvi.divergences.base import Divergence
+from numpyro_gvi.errors import GVIError, GVIWarning, warn
+from numpyro_gvi.objective import Objective
+from numpyro_gvi.posterior import Posterior
+from numpyro_gvi.reporting.sweep import disagreements, hyperparameters, plot_sweep
+from numpyro_gvi.reporting.text import Page
+from numpyro_gvi.tracing.data_checks import listed
+
+_SHOWN = 4
+
+
+class Setting(NamedTuple):
+    loss: Any
+    divergence: Divergence
+
+    def __str__(self) -> str:
+        return f"{self.loss!r} with {self.divergence!r}"
+
+
+class Sweep(Sequence[Posterior]):
+    """A `Posterior` for each pairing, with the divergence changing fastest. `GVI.sweep` makes one.
+
+    A pairing that was refused holds None.
+
+    Attributes
+    ----------
+    settings
+        The ``loss`` and the ``divergence`` of each.
+    statuses
+        Each one's `Posterior.status`, or ``"refused"``.
+    failures
+        By position, why a fit was refused or did not converge. Those take no part in `sensitive`.
+    """
+
+    def __init__(self, settings: list[Setting], results: list[Posterior | GVIError]) -> None:
+        self.settings = settings
+        self._posteriors = [result if isinstance(result, Posterior) else None for result in results]
+        self.statuses = [result.status if isinstance(result, Posterior) else "refused" for result in results]
+        self.failures = {
+            place: " ".join(result.notes) if isinstance(result, Posterior) else str(result)
+            for place, result in enumerate(results)
+            if self.statuses[place] != "converged"
+        }
+
+    def __len__(self) -> int:
+        return len(self.settings)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._posteriors[place]
+
+    @cached_property
+    def _varying(self) -> Any:
+        """For each setting, the hyperparameters that differ between settings."""
+        import pandas as pd
+
+        table = pd.DataFrame([hyperparameters(*setting) for setting in self.settings])
+        return table.loc[:, table.nunique() > 1]
+
+    @cached_property
+    def _table(self) -> Any:
+        import pandas as pd
+
+        summaries = {
+            place: posterior.summary()
+            for place, posterior in enumerate(self._posteriors)
+            if posterior is not None and posterior.status != "diverged"
+        }
+        nothing = pd.DataFrame(np.nan, [""], ["mean", "sd", "5%", "95%"])
+        nothing = next(iter(summaries.values()), nothing) * np.nan
+        estimates = pd.concat(
+            {place: summaries.get(place, nothing) for place in range(len(self))},
+            names=["setting", "quantity"],
+        )
+        names = pd.DataFrame([map(repr, setting) for setting in self.settings], columns=Setting._fields)
+        described = names.join(self._varying).assign(status=self.statuses).rename_axis("setting")
+        return described.join(estimates)
+
+    def table(self) -> Any:
+        """A data frame by setting and quantity: the hyperparameters that vary, the status, the estimates.
+
+        ``sensitive`` marks the quantities whose conclusion depends on the setting.
+        """
+        return self._table.assign(sensitive=self._table.index.get_level_values(1).isin(list(self.sensitive)))
+
+    @cached_property
+    def sensitive(self) -> dict[str, str]:
+        """The quantities whose conclusion depends on the setting, each with a sentence that says how.
+
+        One does if its 90% interval is on one side of 0 in some fits and not in others, or if one fit's mean
+        is outside another's interval.
+        """
+        return disagreements(self._table, list(map(str, self.settings)))
+
+    def _leading(self) -> list[str]:
+        return list(dict.fromkeys([*self.sensitive, *self._table.index.unique(1)]))[:_SHOWN]
+
+    def plot(self, ax: Any = None, *, var_names: list[str] | None = None) -> Any:
+        """Plot means and 90% intervals against what varies, and return an array of axes.
+
+        Parameters
+        ----------
+        ax
+            Axes, one for each quantity.
+        var_names
+            Sites or their elements. The default is four, the `sensitive` ones first.
+        """
+        if set(self.statuses) <= {"refused", "diverged"}:
+            raise GVIError("No fit of this sweep has estimates to plot. See its failures.")
+        return plot_sweep(self.table(), self.settings, self._varying, var_names or self._leading(), ax)
+
+    def _page(self) -> Page:
+        heading = [f"Sweep: {self.statuses.count('converged')} of {len(self)} fits converged", "Mean (sd):"]
+        table = self._table.groupby(level=0)[["loss", "divergence", "status"]].first()
+        for label in self._leading():
+            own = self._table.xs(label, level=1)
+            table.insert(
+                table.shape[1],
+                label,
+                [
+                    "" if np.isnan(m) else f"{m:.4g} ({s:.2g})"
+                    for m, s in zip(own["mean"], own["sd"], strict=True)
+                ],
+                allow_duplicates=True,
+            )
+        paragraphs = [f"Depends on the choice: {text}" for text in list(self.sensitive.values())[:_SHOWN]]
+        if len(self.sensitive) > _SHOWN:
+            paragraphs.append(f"So do {listed(list(self.sensitive)[_SHOWN:])}.")
+        if not self.sensitive and self.statuses.count("converged") > 1:
+            paragraphs.append("The converged fits agree on every sign, and each mean is in every interval.")
+        paragraphs += [f"Setting {k}, {self.statuses[k]}: {why}" for k, why in self.failures.items()]
+        return Page(heading, table.rename_axis(None), paragraphs)
+
+    def __repr__(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
+
+
+def _choices(given: Any, name: str) -> list[Any]:
+    if not isinstance(given, list | tuple) or not given:
+        raise GVIError(f"{name} must be a list with at least one entry, but it is {given!r}.")
+    return list(given)
+
+
+def run_sweep(
+    fit: Callable[[Any, Divergence], Posterior], losses: Any, divergences: Any, progress_bar: bool
+) -> Sweep:
+    """Fit every pairing. Hyperparameters are arguments of the compiled loop, so only a new structure compiles."""
+    settings = [
+        Setting(*pair) for pair in product(_choices(losses, "losses"), _choices(divergences, "divergences"))
+    ]
+    for setting in settings:
+        Objective(*setting)
+    results: list[Posterior | GVIError] = []
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always", GVIWarning)
+        for setting in tqdm(settings, unit=" fits", disable=not progress_bar):
+            try:
+                results.append(fit(*setting))
+            except GVIError as error:
+                results.append(error)
+            if isinstance(results[-1], Posterior) and results[-1]._fit.outcome.status == "interrupted":
+                break
+    # The fits' statuses are told once, below. Anything else that was said is passed on, also once.
+    for message in {str(each.message): each for each in heard}.values():
+        if not str(message.message).startswith("The fit's status"):
+            warnings.warn(message.message, stacklevel=3)
+    if isinstance(results[0], GVIError) and all(isinstance(result, GVIError) for result in results):
+        raise results[0]
+    sweep = Sweep(settings[: len(results)], results)
+    if sweep.failures:
+        failed = listed([f"{settings[place]} ({sweep.statuses[place]})" for place in sweep.failures], 4)
+        warn(f"{len(sweep.failures)} of {len(sweep)} fits failed: {failed}. See sweep.failures.")
+    return sweep

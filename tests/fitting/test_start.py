@@ -1,0 +1,148 @@
+"""The start finds the right minimum on raw data, whatever the key and the units."""
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer.autoguide import AutoMultivariateNormal
+
+from numpyro_gvi import GVI, BetaLoss, GammaLoss
+from tests.models import (
+    EPILEPSY,
+    KEY,
+    NEWCOMB,
+    PHONES,
+    STACKLOSS,
+    STARS,
+    design,
+    fit,
+    poisson_regression,
+    regression,
+)
+
+slow = pytest.mark.slow
+
+# The means come from a separate implementation of the same objective, whitened by the Hessian.
+PUBLISHED = {
+    "phones": (regression, PHONES, 0.25, {"b[1]": 1.095}, 0.057),
+    "stars": (regression, STARS, 0.5, {"b[1]": 2.775}, 0.72),
+    "newcomb": (regression, NEWCOMB, 0.5, {"b[0]": 27.5}, 0.77),
+    "stackloss": (regression, STACKLOSS, 0.25, {"b[1]": 0.80, "sigma": 3.4}, 0.18),
+    "epilepsy": (
+        poisson_regression,
+        EPILEPSY,
+        0.25,
+        {"b[0]": 1.70, "b[1]": 0.045, "b[2]": 0.009, "b[3]": -0.29},
+        None,
+    ),
+}
+
+
+def assert_lands(summary, means):
+    for label, mean in means.items():
+        assert summary.loc[label, "mean"] == pytest.approx(mean, abs=summary.loc[label, "sd"] / 2)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_ten_keys_of_ten_find_the_right_minimum(name):
+    model, data, beta, means, first_sd = PUBLISHED[name]
+    for seed in range(10):
+        posterior = fit(model, *data, key=jax.random.key(seed), loss=BetaLoss(beta))
+        assert posterior.status == "converged"
+        assert_lands(posterior.summary(), means)
+    if first_sd is not None:
+        assert posterior.summary().loc[next(iter(means)), "sd"] == pytest.approx(first_sd, rel=0.1)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_order_of_the_rows_does_not_matter(name):
+    """The subsets depend on the order and not on the key, so this is what tries other subsets."""
+    model, (x, y), beta, means, _ = PUBLISHED[name]
+    for seed in range(10):
+        order = np.random.default_rng(seed).permutation(len(y))
+        assert_lands(fit(model, x[order], y[order], loss=BetaLoss(beta)).summary(), means)
+
+
+@pytest.mark.parametrize("name", ["phones", "stars", "newcomb", "stackloss"])
+def test_the_posterior_is_free_of_units(name):
+    _, (x, y), beta, _, _ = PUBLISHED[name]
+    plain = fit(regression, x, y, 1.0, loss=BetaLoss(beta)).summary()
+    for unit in (1000.0, 0.001):
+        scaled = fit(regression, x, y * unit, unit, loss=BetaLoss(beta)).summary() / unit
+        assert (scaled - plain)[["mean", "sd"]].abs().div(plain["sd"], axis=0).max(axis=None) < 0.05
+
+
+@pytest.mark.parametrize(
+    "name", ["phones", *(pytest.param(name, marks=slow) for name in list(PUBLISHED)[1:])]
+)
+def test_run_with_an_autoguide_finds_the_same_minimum(name):
+    model, data, beta, means, _ = PUBLISHED[name]
+    gvi = GVI(model, AutoMultivariateNormal(model), numpyro.optim.Adam(0.001), BetaLoss(beta))
+    assert_lands(gvi.posterior(gvi.run(KEY, 5000, *data, progress_bar=False), *data).summary(), means)
+
+
+def test_the_discounted_rows():
+    for data, rows in ((PHONES, range(13, 21)), (NEWCOMB, [1, 53])):
+        weights = fit(regression, *data, loss=BetaLoss(0.5)).observation_weights()["y"]
+        assert np.flatnonzero(weights < 0.1).tolist() == list(rows)
+        assert 0.8 < np.median(weights) < 1.3
+
+
+@pytest.mark.parametrize("loss", [BetaLoss(0.5), GammaLoss(0.5)], ids=str)
+def test_an_outlier_of_1e30_changes_nothing(loss):
+    x, y = NEWCOMB
+    far = fit(regression, x, np.where(y == -44, 1e30, y), loss=loss).summary()
+    np.testing.assert_allclose(far, fit(regression, x, y, loss=loss).summary(), rtol=0.01)
+
+
+def test_a_hierarchy_with_outliers():
+    rng = np.random.default_rng(0)
+    group, effects = np.repeat(np.arange(12), 10), rng.normal(100, 5, 12)
+    y = effects[group] + rng.normal(size=120) + 50 * (np.arange(120) % 11 == 0)
+
+    def model(group, y):
+        mu, tau = numpyro.sample("mu", dist.Normal(0, 100)), numpyro.sample("tau", dist.HalfNormal(20))
+        with numpyro.plate("groups", len(np.unique(group))):
+            theta = numpyro.sample("theta", dist.Normal(mu, tau))
+        numpyro.sample("y", dist.Normal(theta[group], numpyro.sample("sigma", dist.HalfNormal(20))), obs=y)
+
+    posterior = fit(model, group, y, loss=BetaLoss(0.3))
+    draws = posterior.sample(KEY, 1000)
+    assert posterior.status == "converged"
+    np.testing.assert_array_less(np.abs(draws["theta"].mean(0) - effects), 4 * draws["theta"].std(0))
+    assert draws["sigma"].mean() == pytest.approx(1, abs=0.25)
+
+
+def test_a_likelihood_with_a_kink_on_raw_covariates():
+    def model(x, y):
+        b = numpyro.sample("b", dist.Normal(0, 100).expand([2]))
+        numpyro.sample("y", dist.Laplace(x @ b, numpyro.sample("scale", dist.HalfNormal(50))), obs=y)
+
+    posterior = fit(model, *PHONES, loss=BetaLoss(0.3))
+    assert posterior.status == "converged"
+    assert_lands(posterior.summary(), {"b[1]": 1.095})
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [(20_000, 2), pytest.param(1000, 60, marks=slow), pytest.param(4000, 400, marks=slow)],
+)
+def test_tall_and_wide_data(rows, columns):
+    rng = np.random.default_rng(0)
+    x, b = design(*rng.normal(size=(columns - 1, rows))), rng.normal(0, 3, columns)
+    y = x @ b + rng.normal(size=rows) + 100 * (np.arange(rows) % 10 == 0)
+    posterior = fit(regression, x, y, loss=BetaLoss(0.3))
+    summary = posterior.summary()
+    assert posterior.status == "converged"
+    assert np.sqrt(np.mean(((summary["mean"][:-1] - b) / summary["sd"][:-1]) ** 2)) < 2.5
+    assert summary.loc["sigma", "mean"] == pytest.approx(1, abs=0.15)
+
+
+def test_a_near_tie_is_reported():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 100)), 1), obs=y)
+
+    half = np.linspace(-1, 1, 20)
+    posterior = fit(model, np.concatenate([half, half + 30]), loss=BetaLoss(0.5))
+    assert "Another minimum is nearly as good" in posterior.notes[0]

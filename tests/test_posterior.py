@@ -1,0 +1,174 @@
+"""What a posterior offers, and the data that users really hold."""
+
+import arviz as az
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import polars as pl
+import pytest
+import xarray as xr
+from scipy import stats
+
+from numpyro_gvi import BetaLoss, GVIError
+from tests import zoo
+from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
+
+X, CALLS = PHONES
+YEARS = np.arange(1950, 1974)
+
+
+@pytest.fixture(scope="module")
+def phones():
+    return fit(regression, X, pd.Series(CALLS, YEARS), loss=BetaLoss(0.5))
+
+
+@pytest.fixture(scope="module")
+def data(phones):
+    return phones.to_inference_data(KEY, 500)
+
+
+def test_the_printed_form_can_be_acted_on(phones):
+    text = " ".join(str(phones).split())
+    assert text.startswith("Posterior: converged") and "b[1]" in text and "b: KL: closed form" in text
+    assert "(8 of 24, weight below 0.1): 1963, 1964, 1965, 1966, 1967, 1968, 1969, 1970." in text
+
+
+def test_draws_agree_with_the_summary(phones):
+    draws = phones.sample(KEY, 4000)
+    assert {name: value.shape for name, value in draws.items()} == {"b": (4000, 2), "sigma": (4000,)}
+    wanted = phones.summary().loc["sigma"]
+    assert draws["sigma"].mean() == pytest.approx(wanted["mean"], abs=4 * wanted["sd"] / 4000**0.5)
+
+
+def test_predictions_are_fresh_draws_for_any_rows(phones):
+    again = fit(normal_mean, Y).predict(KEY, Y, num_samples=4000)["y"]
+    assert again.shape == (4000, 4) and again.std() == pytest.approx(1.2**0.5, rel=0.04)
+    later = phones.predict(KEY, np.array([[1.0, 80.0]]), num_samples=4000)["y"]
+    assert later.mean() == pytest.approx(
+        phones.summary()["mean"][:2] @ [1, 80], abs=4 * later.std() / 4000**0.5
+    )
+
+
+def test_a_prediction_that_changes_a_latents_shape_is_refused(phones):
+    with pytest.raises(GVIError, match=r"'b' has shape \(3,\) for these arguments"):
+        phones.predict(KEY, np.ones((5, 3)))
+
+
+def test_arviz_gets_every_group_with_named_dimensions(data):
+    for group in ("posterior_predictive", "log_likelihood", "pointwise_loss"):
+        assert data[group]["y"].dims == ("chain", "draw", "rows")
+    assert data["prior"]["b"].std() == pytest.approx(100, rel=0.1)
+    np.testing.assert_allclose(data["observed_data"]["y"].sel(rows=YEARS), CALLS, rtol=1e-6)
+    assert data["observation_weights"]["y"].sel(rows=1966) < 1e-3
+    assert list(data["adversary"]["drag"].coords["coordinate"]) == ["b[0]", "b[1]", "sigma"]
+    assert (data.attrs["loss"], data.attrs["divergence"], data.attrs["status"]) == (
+        repr(BetaLoss(0.5)),
+        "KL()",
+        "converged",
+    )
+    assert float(az.summary(data, kind="stats").loc["b[1]", "mean"]) == pytest.approx(1.09, abs=0.02)
+
+
+def test_the_log_likelihood_is_the_true_one(data):
+    b, sigma = (data["posterior"][name].values[0] for name in ("b", "sigma"))
+    wanted = stats.norm.logpdf(CALLS, b @ X.T, sigma[:, None])
+    np.testing.assert_allclose(data["log_likelihood"]["y"][0], wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_arviz_data_survives_netcdf(data, tmp_path):
+    data.to_netcdf(tmp_path / "fit.nc", engine="h5netcdf")
+    back = az.from_netcdf(tmp_path / "fit.nc")
+    for group in ("posterior", "adversary", "observation_weights"):
+        for name in data[group].data_vars:
+            np.testing.assert_array_equal(back[group][name], data[group][name])
+    assert back.attrs["status"] == "converged"
+
+
+def test_coords_and_dims(phones):
+    data = phones.to_inference_data(KEY, 500, coords={"term": ["intercept", "year"]}, dims={"b": ["term"]})
+    assert data["posterior"]["b"].sel(term="year").shape == (1, 500)
+    with pytest.raises(GVIError, match="coords gives 'rows' 2 labels"):
+        phones.to_inference_data(KEY, 500, coords={"rows": [1, 2]})
+
+
+def test_an_export_too_large_is_refused_at_once(phones):
+    with pytest.raises(GVIError, match="Lower num_samples"):
+        phones.to_inference_data(KEY, 10**8)
+
+
+def test_a_subsampled_model_is_reported_over_all_rows():
+    data = fit(zoo.subsampled_rows).to_inference_data(KEY, 5)
+    np.testing.assert_array_equal(data["observed_data"]["y"], zoo.Y)
+    assert data["log_likelihood"]["y"].shape == (1, 5, 12)
+
+
+def test_site_names_stay_text():
+    name = "<b>$x_{$</b>/a"
+
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample(name, dist.Normal(0, 0.1)), 1), obs=y)
+
+    posterior = fit(model, Y + 20)
+    adversary = posterior.adversary(KEY)
+    for html in (posterior._repr_html_(), adversary._repr_html_()):
+        assert "&lt;b&gt;$x_{$" in html and "<b>$" not in html
+    axes = adversary.plot()
+    axes.figure.canvas.draw()
+    assert axes.get_yticklabels()[0].get_text().replace("\\", "") == name
+    assert "<b>$x_{$<.b>.a" in posterior.to_inference_data(KEY, 2)["posterior"]
+
+
+COUNTS = np.array([3, 1, 4, 1])
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        COUNTS, COUNTS.tolist(), COUNTS.astype(np.float32), COUNTS.astype(np.uint8), pd.Series(COUNTS, [9, 2, 7, 0]),
+        pd.Series(COUNTS, dtype="Int64"), pd.Series(COUNTS, dtype="Float64"), pl.Series(COUNTS), np.ma.array(COUNTS),
+        xr.DataArray(COUNTS, {"day": list("abcd")}),
+    ],
+    ids=lambda held: f"{type(held).__module__.split('.')[0]}-{getattr(held, 'dtype', '')}",
+)  # fmt: skip
+def test_a_column_as_users_hold_it(held):
+    wanted = fit(normal_mean, COUNTS.astype(float), loss=BetaLoss(0.2)).params
+    np.testing.assert_allclose(
+        fit(normal_mean, held, loss=BetaLoss(0.2)).params["auto_loc"], wanted["auto_loc"], rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "held",
+    [pd.Series([1, None], dtype="Int64"), pl.Series([1.0, None]), np.ma.array([1, 2], mask=[0, 1])],
+    ids=type,
+)
+def test_a_missing_entry_is_found_however_it_is_marked(held):
+    with pytest.raises(GVIError, match="'y' is NaN or infinite in row 1"):
+        fit(normal_mean, held)
+
+
+@pytest.mark.parametrize(
+    "table", [dict, pd.DataFrame, pl.DataFrame, lambda columns: pd.DataFrame(columns).to_xarray()]
+)
+def test_a_table_as_users_hold_it(table):
+    def model(table):
+        slope = numpyro.sample("slope", dist.Normal(0, 1))
+        numpyro.sample("y", dist.Normal(slope * np.asarray(table["x"]), 1), obs=np.asarray(table["y"]))
+
+    posterior = fit(model, table({"x": COUNTS, "y": 2.0 * COUNTS}))
+    assert posterior.params["auto_loc"][0] == pytest.approx(54 / 28, abs=0.005)
+
+
+def test_a_data_frame_as_a_design_matrix(phones):
+    posterior = fit(regression, pd.DataFrame(X), CALLS, loss=BetaLoss(0.5))
+    np.testing.assert_allclose(posterior.summary(), phones.summary(), rtol=1e-3)
+
+
+def test_both_kinds_of_key_give_the_same_numbers():
+    typed, raw = (fit(normal_mean, Y, key=key) for key in (jax.random.key(3), jax.random.PRNGKey(3)))
+    np.testing.assert_allclose(typed.losses, raw.losses, rtol=1e-6)
+    np.testing.assert_allclose(
+        typed.sample(KEY, 3)["mu"], raw.sample(jax.random.PRNGKey(0), 3)["mu"], rtol=1e-5
+    )

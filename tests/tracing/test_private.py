@@ -1,0 +1,41 @@
+"""NumPyro's private names still mean what the package takes them to."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.contrib.control_flow import scan
+
+from numpyro_gvi.tracing import private
+
+
+def test_mask_of():
+    mask = np.array([True, False])
+    np.testing.assert_array_equal(private.mask_of(dist.Normal(jnp.zeros(2), 1).mask(mask)), mask)
+
+
+def test_provenance():
+    assert private.provenance(lambda a, b: (a + 1, a * b), a=1.0, b=2.0) == ({"a"}, {"a", "b"})
+
+
+def test_validates():
+    assert private.validates(dist.Normal(validate_args=True)) and not private.validates(
+        dist.Normal(validate_args=False)
+    )
+
+
+def test_the_marks_of_a_scan():
+    def model():
+        numpyro.sample("outside", dist.Normal())
+        scan(lambda carry, _: (carry, numpyro.sample("inside", dist.Normal())), 0.0, None, length=3)
+
+    def by_step(site):
+        step = private.scan_index(site) if site["type"] == "sample" else None
+        return None if step is None else 10.0 * step
+
+    sites = handlers.trace(handlers.substitute(handlers.seed(model, 0), substitute_fn=by_step)).get_trace()
+    np.testing.assert_array_equal(sites["inside"]["value"], [0, 10, 20])
+    assert private.is_finished_scan_site(sites["inside"]) and not private.is_finished_scan_site(
+        sites["outside"]
+    )
