@@ -1,5 +1,6 @@
 """Generalized Variational Inference for NumPyro."""
 
+from numpyro_gvi.diagnostics.bound import Bound
 from numpyro_gvi.divergences.aggregate import Aggregate
 from numpyro_gvi.divergences.base import Divergence
 from numpyro_gvi.divergences.f_divergence import FDivergence, JensenShannon, ReverseKL, TotalVariation
@@ -14,6 +15,7 @@ from numpyro_gvi.divergences.wasserstein import Wasserstein
 from numpyro_gvi.duality.finite.game import finite_game
 from numpyro_gvi.errors import GVIError, GVIWarning
 from numpyro_gvi.exact.result import ExactPosterior
+from numpyro_gvi.guides.mixture import AutoMixture
 from numpyro_gvi.gvi import GVI
 from numpyro_gvi.kernels import IMQ, RBF
 from numpyro_gvi.losses.abc import ABCLoss
@@ -31,6 +33,8 @@ from numpyro_gvi.losses.unnormalized import Unnormalized
 from numpyro_gvi.objective import GeneralizedELBO
 from numpyro_gvi.posterior import Posterior
 from numpyro_gvi.reporting.adversary import Adversary
+from numpyro_gvi.reporting.influence import Influence
+from numpyro_gvi.sweep import Sweep
 
 __all__ = [
     "GVI",
@@ -43,7 +47,9 @@ __all__ = [
     "Adversary",
     "Aggregate",
     "AlphaDivergence",
+    "AutoMixture",
     "BetaLoss",
+    "Bound",
     "CRPSLoss",
     "Censored",
     "ChiSquared",
@@ -58,6 +64,7 @@ __all__ = [
     "GibbsLoss",
     "Hellinger",
     "HyvarinenLoss",
+    "Influence",
     "JensenShannon",
     "KSDLoss",
     "LogLoss",
@@ -70,6 +77,7 @@ __all__ = [
     "Renyi",
     "ReverseKL",
     "Simulator",
+    "Sweep",
     "Taper",
     "TotalVariation",
     "Unnormalized",

@@ -33,6 +33,7 @@ from numpyro_gvi.keys import checked
 from numpyro_gvi.objective import GeneralizedELBO, Objective
 from numpyro_gvi.posterior import Posterior
 from numpyro_gvi.pytree import count, is_traced
+from numpyro_gvi.sweep import Sweep, run_sweep
 from numpyro_gvi.tracing.arguments import Data, readings, row_labels
 from numpyro_gvi.tracing.autoguides import autoguides_in
 from numpyro_gvi.tracing.fingerprint import Recent
@@ -313,6 +314,28 @@ class GVI(SVI):
             posterior.notes.append(rival.text)
         _warn_of(posterior, always=status != "converged")
         return posterior
+
+    def sweep(
+        self,
+        rng_key: Array,
+        *args: Any,
+        losses: list[Any] | None = None,
+        divergences: list[Divergence] | None = None,
+        progress_bar: bool = True,
+        **kwargs: Any,
+    ) -> Sweep:
+        """`fit` under every pairing of a loss and a divergence, to see which conclusions depend on them.
+
+        Settings that differ only in their numbers share one compiled program. One that fails spoils no other.
+
+        Parameters
+        ----------
+        losses, divergences
+            Lists. Each defaults to this object's own.
+        *args, **kwargs
+            As in `fit`.
+        """
+        return run_sweep(self, losses, divergences, progress_bar, (checked(rng_key), *args), kwargs)
 
     def posterior(self, result: SVIRunResult, *args: Any, **kwargs: Any) -> Posterior:
         """The `Posterior` of a result of `run`, given the arguments that the model ran with."""

@@ -7,7 +7,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.diagnostics.automatic_power import POWERS, PowerCurve
+from numpyro_gvi.diagnostics.bound import Bound, pac_bayes_bound
+from numpyro_gvi.diagnostics.calibration import Calibration
 from numpyro_gvi.diagnostics.health import Finding, findings
+from numpyro_gvi.diagnostics.influence import Response
+from numpyro_gvi.diagnostics.loo import leave_out
+from numpyro_gvi.diagnostics.rows import data_site, require_rows
 from numpyro_gvi.diagnostics.tuning import Choices
 from numpyro_gvi.diagnostics.weights import SiteRows, site_rows
 from numpyro_gvi.duality.game import Game
@@ -18,9 +24,11 @@ from numpyro_gvi.fitting.stepper import RESERVED
 from numpyro_gvi.keys import checked, streams
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.pytree import count
-from numpyro_gvi.reporting import groups, text
+from numpyro_gvi.reporting import groups, plots, text
 from numpyro_gvi.reporting.adversary import Adversary
 from numpyro_gvi.reporting.arviz_data import to_arviz
+from numpyro_gvi.reporting.elpd import to_elpd
+from numpyro_gvi.reporting.influence import Influence
 from numpyro_gvi.reporting.labels import Columns, row_index
 from numpyro_gvi.reporting.tables import shares_table, summary_table
 from numpyro_gvi.tracing.fingerprint import compiled
@@ -98,6 +106,16 @@ class Posterior:
             return objective.default
         return self._fitted.losses | dict.fromkeys(objective.prior_factors, "prior")
 
+    @property
+    def power_curve(self) -> PowerCurve | None:
+        """The choice of a power of ``"auto"``, and the estimated error of each candidate."""
+        return self._choices.curve
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """What ``weight="calibrated"`` did, and how well one weight serves each coordinate."""
+        return self._choices.calibration
+
     def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, Array]:
         """Draws of the latent and deterministic sites, draws first."""
         return draw_sites(self._fitted, checked(rng_key), count(num_samples, "num_samples"), False)
@@ -149,6 +167,97 @@ class Posterior:
             raise GVIError("The model has no continuous latent site, so there is no prior to play against.")
         return Adversary(Game(self._fitted, checked(rng_key)), annealed)
 
+    def loo(self, rng_key: Array, *, score: Any = "log", folds: int = 10, var_name: str | None = None) -> Any:
+        """Leave-one-out cross-validation that is right for this loss, as ``az.compare`` takes it.
+
+        The result is ArviZ's ``ELPDData``. It also has ``method``, and ``refitted`` for each row.
+
+        Parameters
+        ----------
+        score
+            ``"log"`` is the log predictive density. ``"robust"`` is minus a β-loss, which no one row can
+            decide. A `Loss` scores by minus its mean over the draws. Compare only results of one score.
+        folds
+            The most refits. They serve the rows for which reweighting the draws would be wrong.
+        var_name
+            The observed site, if there are several.
+        """
+        name = self._site_for("loo", var_name)
+        found = leave_out(self._fit, name, score, count(folds, "folds"), checked(rng_key))
+        return to_elpd(found, self._indices[name], score if isinstance(score, str) else repr(score))
+
+    def influence(self, *args: Any, var_name: str | None = None, **kwargs: Any) -> Influence:
+        """What each row does to each posterior mean, without refitting.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            The model's arguments for new rows. Without them, the rows are those of the fit.
+        var_name
+            The observed site, if there are several.
+        """
+        name = self._site_for("influence", var_name)
+        if not args and not kwargs:
+            return Influence(self._response, name, self._indices[name])
+        model, data = bind_model(self._fitted.program.model.fn, args, kwargs | self._static_kwargs)
+        return Influence(self._response, name, None, self._response.new_rows(name, model.whole, data))
+
+    @cached_property
+    def _response(self) -> Response:
+        return Response(self._fitted)
+
+    def bound(
+        self,
+        rng_key: Array,
+        loss: Any = None,
+        *,
+        limits: tuple[float, float] | None = None,
+        delta: float = 0.05,
+        var_name: str | None = None,
+    ) -> Bound:
+        """The PAC-Bayes bound on a bounded loss of new rows.
+
+        It needs independent rows of one law, and a prior and a ``loss`` that were chosen without them.
+
+        Parameters
+        ----------
+        loss
+            A `Loss` or a function ``fn(distribution, value)``, such as the 0-1 loss. The default is the
+            fit's own, without its weight.
+        limits
+            The loss's least and greatest values. They are known for booleans, and for the β- and γ-losses
+            of discrete data.
+        delta
+            The chance that the bound fails.
+        var_name
+            The observed site, if there are several.
+        """
+        name = self._site_for("bound", var_name)
+        candidates = len(POWERS) if loss is None and self.power_curve else 1
+        loss = self._fitted.losses[name] if loss is None else loss
+        return pac_bayes_bound(self._fitted, name, loss, limits, delta, candidates, checked(rng_key))
+
+    def plot_objective(self, ax: Any = None) -> Any:
+        """Plot the objective at each step, and return the axes."""
+        return plots.plot_objective(self.losses, ax)
+
+    def plot_weights(self, ax: Any = None, *, var_name: str | None = None) -> Any:
+        """Plot `observation_weights` by row, and return the axes."""
+        name = data_site(self._fitted, var_name, "plot_weights")
+        return plots.plot_weights(name, self._rows[name].weights, self._indices[name], ax)
+
+    def plot_power(self, ax: Any = None) -> Any:
+        """Plot `power_curve`, and return the axes."""
+        return plots.plot_power(self.power_curve, ax)
+
+    def _site_for(self, what: str, var_name: str | None) -> str:
+        """The observed site of a report on rows, if this fit can give one."""
+        self._require_own_objective(what)
+        if self.status == "diverged":
+            raise GVIError(f"{what}() needs a fit that did not diverge. {' '.join(self.notes)}")
+        require_rows(self._fitted, f"{what}()")
+        return data_site(self._fitted, var_name, f"{what}()")
+
     def _require_own_objective(self, what: str) -> None:
         if self._stock_loss is not None:
             raise GVIError(
@@ -161,7 +270,8 @@ class Posterior:
         """``InferenceData`` on ArviZ 0.x, and a ``DataTree`` on 1.x.
 
         Beside the usual groups it has ``pointwise_loss``, ``observation_weights`` and ``adversary``.
-        ``log_likelihood`` is the model's own, whatever the loss.
+        ``log_likelihood`` is the model's own, whatever the loss. ``az.loo`` reads it as if Bayes' rule had
+        made the draws, so a warning points to `loo` where it did not.
 
         Parameters
         ----------
@@ -189,7 +299,7 @@ class Posterior:
             f"Posterior: {self.status} after {int(np.isfinite(self.losses).sum()):,} steps{self._method}",
             f"Loss: {described['loss']}. Divergence: {described['divergence']}.",
         ]
-        paragraphs = [f"Note: {note}" for note in self.notes]
+        paragraphs = [f"Note: {note}" for note in self.notes] + text.choices_text(self._choices)
         if not all(isinstance(loss, LogLoss) for loss in fitted.losses.values()):
             for name, rows in self._rows.items():
                 if np.nanmin(rows.weights, initial=1) != 1 or fitted.losses[name].redescends:

@@ -1,7 +1,8 @@
 """Fits under several losses and divergences, and whether their conclusions agree."""
 
+import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 
 from numpyro_gvi.divergences.base import Divergence
 from numpyro_gvi.errors import GVIError, GVIWarning, warn
-from numpyro_gvi.objective import Objective
+from numpyro_gvi.objective import GeneralizedELBO, Objective
 from numpyro_gvi.posterior import Posterior
 from numpyro_gvi.reporting.sweep import disagreements, hyperparameters, plot_sweep
 from numpyro_gvi.reporting.text import Page
@@ -155,12 +156,28 @@ def _choices(given: Any, name: str) -> list[Any]:
 
 
 def run_sweep(
-    fit: Callable[[Any, Divergence], Posterior], losses: Any, divergences: Any, progress_bar: bool
+    gvi: Any, losses: Any, divergences: Any, progress_bar: bool, args: Any, kwargs: dict[str, Any]
 ) -> Sweep:
-    """Fit every pairing. Hyperparameters are arguments of the compiled loop, so only a new structure compiles."""
+    """Call ``gvi.fit(*args, **kwargs)`` under every pairing.
+
+    Hyperparameters are arguments of the compiled loop, so only a new structure compiles. Each fit stops
+    when it has settled, and does not wait for the slowest as it would under ``vmap``.
+    """
+    own = gvi._objective
+    if losses is None:
+        losses = [own.by_site | dict.fromkeys(own.prior_factors, "prior") or own.default]
+    divergences = [own.divergence] if divergences is None else divergences
     settings = [
         Setting(*pair) for pair in product(_choices(losses, "losses"), _choices(divergences, "divergences"))
     ]
+
+    def fit(loss: Any, divergence: Divergence) -> Posterior:
+        other = copy.copy(gvi)
+        other.loss = GeneralizedELBO(loss, divergence, gvi.loss.num_particles, gvi.loss.vectorize_particles)
+        posterior = other.fit(*args, progress_bar=False, **kwargs)
+        gvi.guide, gvi.constrain_fn = other.guide, other.constrain_fn
+        return posterior
+
     for setting in settings:
         Objective(*setting)
     results: list[Posterior | GVIError] = []

@@ -13,7 +13,6 @@ from scipy.special import rel_entr
 from scipy.stats import t as student_t
 
 from numpyro_gvi.compiling import sized_jit
-from numpyro_gvi.diagnostics.rows import require_rows
 from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.requirements import require_proper, require_unscaled
 from numpyro_gvi.errors import GVIError
@@ -23,6 +22,7 @@ from numpyro_gvi.losses.base import Loss
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.gibbs import GibbsLoss
 from numpyro_gvi.losses.log import LogLoss
+from numpyro_gvi.losses.sites import all_values, unexpanded
 from numpyro_gvi.pytree import number
 from numpyro_gvi.tracing.model_run import ModelRun
 
@@ -87,8 +87,16 @@ def upper_risk(risk: float, budget: float) -> float:
     return 1.0 if risk >= top or excess(top) <= 0 else float(brentq(excess, risk, top))
 
 
+def _gives_booleans(fitted: Fitted, name: str, fn: Any) -> bool:
+    def values(fitted: Fitted) -> Array:
+        site = fitted.run(fitted.program.centre()).model.observations[name]
+        return jnp.asarray(fn(unexpanded(site.distribution), all_values(site)))
+
+    return callable(fn) and jax.eval_shape(values, fitted).dtype == bool
+
+
 def _limits(fitted: Fitted, name: str, loss: Loss, limits: Any) -> tuple[float, float]:
-    remedy = "Pass a bounded one, such as loss=lambda distribution, y: (distribution.mean > 0.5) != y, with limits."
+    remedy = "Pass a bounded one, such as loss=lambda distribution, y: (distribution.mean > 0.5) != y."
     if isinstance(loss, LogLoss):
         raise GVIError(f"The bound needs a bounded loss, but the log-loss at {name!r} is unbounded. {remedy}")
     if limits is None:
@@ -105,7 +113,6 @@ def _limits(fitted: Fitted, name: str, loss: Loss, limits: Any) -> tuple[float, 
 
 
 def _check(fitted: Fitted, name: str, loss: Loss) -> None:
-    require_rows(fitted, "The bound")
     layout = fitted.layout
     if loss.couples_rows:
         raise GVIError(
@@ -138,7 +145,7 @@ def _check(fitted: Fitted, name: str, loss: Loss) -> None:
 
 @sized_jit(1, 2, repeated=True)
 def _risks(fitted: Fitted, name: str, count: int, loss: Loss, rng_key: Array) -> tuple[Array, Array]:
-    """At draws from the guide and from the prior: the rows' mean, least and greatest loss, and their number."""
+    """At draws from the guide and the prior: the rows' mean, least and greatest loss, and their number."""
 
     def of_run(run: ModelRun, key: Array) -> Array:
         site = run.observations[name]
@@ -159,6 +166,8 @@ def pac_bayes_bound(
     """``candidates`` is the number of losses from which the data chose this one."""
     if not number(delta, "delta", above=0.0) < 1:
         raise GVIError(f"delta is a probability and must be below 1, but it is {delta:g}.")
+    if limits is None and _gives_booleans(fitted, name, loss):
+        limits = 0.0, 1.0
     loss = loss if isinstance(loss, Loss) else GibbsLoss(_AsFloat(loss) if callable(loss) else loss)
     loss = loss.replace(weight=1.0, weighting="fixed")
     _check(fitted, name, loss)

@@ -18,7 +18,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from numpyro_gvi.compiling import sized_jit
-from numpyro_gvi.diagnostics.rows import require_rows, row_parts, row_shares
+from numpyro_gvi.diagnostics.rows import row_parts, row_shares
 from numpyro_gvi.divergences.ipm import IPM
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.fitted import Fitted, element_labels
@@ -115,13 +115,21 @@ def _gradients(fitted: Fitted, noise: Noise, changes: Array) -> Array:
     return jax.lax.map(jax.grad(objective), changes)
 
 
+def _latent_values(fitted: Fitted, run: ModelRun) -> Array:
+    return jnp.concatenate([jnp.ravel(run.sites[name]["value"]) for name in fitted.layout.latents])
+
+
+@sized_jit()
+def _latent_sd(fitted: Fitted, noise: Noise) -> Array:
+    return _over_noise(fitted, lambda own: _latent_values(fitted, fitted.run(own).model), noise, False).std(0)
+
+
 @sized_jit(repeated=True)
 def _row_and_mean_slopes(fitted: Fitted, noise: Noise, directions: Array) -> Any:
     def means(at: Fitted) -> Any:
         def at_draw(own: Noise) -> Any:
             run = at.run(own).model
-            values = jnp.concatenate([jnp.ravel(run.sites[name]["value"]) for name in at.layout.latents])
-            return row_parts(at, run, own.key), values
+            return row_parts(at, run, own.key), _latent_values(at, run)
 
         return _over_noise(at, at_draw, noise)
 
@@ -158,6 +166,10 @@ class Response:
             np.asarray, _row_and_mean_slopes(fitted, self.noise, self.steps)
         )
         _require_finite(self.rows)
+
+    @cached_property
+    def sd(self) -> np.ndarray:
+        return np.asarray(_latent_sd(self.fitted, self.noise), float)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -262,7 +274,6 @@ def _density_slopes(
 
 
 def _check(fitted: Fitted) -> None:
-    require_rows(fitted, "influence")
     if any(isinstance(term, IPM) for term in fitted.objective.divergence.terms()):
         raise GVIError("influence cannot follow an IPM's critic as it responds. Use MMD(), or refit.")
     size = _size(fitted, _free_names(fitted))

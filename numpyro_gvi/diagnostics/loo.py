@@ -7,6 +7,7 @@ tail, the rows are refitted without, in folds.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -57,7 +58,7 @@ class HeldOut(NamedTuple):
     unreliable: bool
 
 
-def score_of(fitted: Fitted, name: str, score: Any, values: np.ndarray) -> Score:
+def _score_of(fitted: Fitted, name: str, score: Any, values: np.ndarray) -> Score:
     """The score that the user asked for. ``values`` are the site's, with rows first."""
     site = fitted.layout.observed[name]
     if isinstance(score, Loss):
@@ -77,13 +78,10 @@ def score_of(fitted: Fitted, name: str, score: Any, values: np.ndarray) -> Score
 
 
 @sized_jit(1)
-def _shares(fitted: Fitted, name: str) -> Array:
-    return row_shares(fitted.losses[name], fitted.run(fitted.program.centre()).model.observations[name])
-
-
-def counted_rows(fitted: Fitted, name: str) -> np.ndarray:
-    """The rows that are neither masked nor of weight 0."""
-    return np.asarray(_shares(fitted, name)) > 0
+def _shares_and_values(fitted: Fitted, name: str) -> tuple[Array, Array]:
+    site = fitted.run(fitted.program.centre()).model.observations[name]
+    values = jnp.broadcast_to(site.value, site.shape + site.distribution.event_shape)
+    return row_shares(fitted.losses[name], site), values
 
 
 @sized_jit(1, 2, repeated=True)
@@ -137,8 +135,14 @@ def _average(score: Score, values: np.ndarray, log_weights: Any) -> tuple[np.nda
         ) > 1 / _FEWEST_EFFECTIVE
 
 
-def leave_out(fit: Fit, name: str, score: Score, counted: np.ndarray, folds: int, rng_key: Array) -> HeldOut:
-    fitted, rows = fit.fitted, int(counted.sum())
+def leave_out(fit: Fit, name: str, asked: Any, folds: int, rng_key: Array) -> HeldOut:
+    fitted = fit.fitted
+    shares, data = jax.device_get(_shares_and_values(fitted, name))
+    counted = shares > 0
+    rows = int(counted.sum())
+    if rows < 2:
+        raise GVIError(f"loo() needs at least two rows, but {name!r} has {rows}. An event is one row.")
+    score = _score_of(fitted, name, asked, data[counted])
     draws = int(np.clip(_MOST_NUMBERS // counted.size // 400 * 400, 400, 4000))
     good_k, uniform = min(1 - 1 / np.log10(draws), 0.7), np.float32(-np.log(draws))
 

@@ -1,13 +1,16 @@
 """A fit's loss as a sum over rows, for the reports that ask what one row does."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_gvi.duality.conjugates import is_kl, joint_term
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.losses.base import Loss
+from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.ksd import KSDLoss
+from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.observations import Observation
 
@@ -37,6 +40,8 @@ def require_rows(fitted: Fitted, what: str) -> None:
 
 def data_site(fitted: Fitted, var_name: str | None, what: str) -> str:
     """The observed site that the user named, or the only one."""
+    if fitted.layout.discrete:
+        require_rows(fitted, what)
     sites = [name for name in fitted.losses if not fitted.layout.observed[name].is_factor]
     if not sites:
         raise GVIError(f"{what} needs an observed distribution, but {list(fitted.losses)} are factors.")
@@ -54,6 +59,15 @@ def kl_weight(fitted: Fitted) -> float | None:
     step = int(fitted.setting.step)
     joint = joint_term(fitted.objective.divergence, step)
     return float(joint[0]) if joint and is_kl(joint[1], step) else None
+
+
+def follows_bayes_rule(fitted: Fitted) -> bool:
+    """Whether the objective is the plain ELBO's."""
+    return kl_weight(fitted) == 1 and all(
+        (isinstance(loss, LogLoss) or (isinstance(loss, DensityPowerLoss) and loss.power == 0))
+        and np.all(np.asarray(loss.weight) == 1)
+        for loss in fitted.losses.values()
+    )
 
 
 def row_parts(fitted: Fitted, run: ModelRun, rng_key: Array) -> dict[str, Array]:

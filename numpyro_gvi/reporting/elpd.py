@@ -1,23 +1,10 @@
 """Cross-validation as the ``ELPDData`` of either generation of ArviZ."""
 
-import warnings
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from numpyro_gvi.diagnostics.loo import HeldOut
-
-PLAIN_LOO_IS_WRONG = (
-    "az.loo, az.waic and az.compare assume Bayes' rule, and are wrong for this posterior's draws. "
-    "Give az.compare the result of posterior.loo(rng_key) instead."
-)
-
-
-@cache
-def warn_once_of_plain_loo() -> None:
-    """The export itself is sound, so this is no `GVIWarning`, and a process hears it once."""
-    warnings.warn(PLAIN_LOO_IS_WRONG, UserWarning, stacklevel=3)
 
 
 def to_elpd(found: HeldOut, index: np.ndarray | None, score: str) -> Any:

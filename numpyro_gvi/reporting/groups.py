@@ -1,5 +1,6 @@
 """A posterior as the groups of ArviZ's schema."""
 
+import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.diagnostics.rows import follows_bayes_rule
 from numpyro_gvi.diagnostics.weights import SiteRows
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.fitted import Fitted
@@ -21,6 +23,10 @@ from numpyro_gvi.tracing.program import Noise
 Groups = dict[str, dict[str, Any]]
 
 _MOST_BYTES = 8 * 2**30
+_PLAIN_LOO_IS_WRONG = (
+    "az.loo, az.waic and az.compare assume Bayes' rule, and are wrong for this posterior's draws. "
+    "Give az.compare the result of Posterior.loo(rng_key) instead."
+)
 
 
 def site_values(layout: Layout, run: ModelRun) -> dict[str, Array]:
@@ -116,6 +122,10 @@ def datasets(
     fitted: Fitted, drawn: Groups, rows: dict[str, SiteRows], dimensions: Dimensions
 ) -> dict[str, Any]:
     groups = {name: dimensions.dataset(arrays, ("chain", "draw")) for name, arrays in drawn.items() if arrays}
+    if "log_likelihood" in groups and not follows_bayes_rule(fitted):
+        # The export itself is sound, so this is no GVIWarning. The attribute stays with a saved file.
+        warnings.warn(_PLAIN_LOO_IS_WRONG, UserWarning, stacklevel=3)
+        groups["log_likelihood"].attrs["warning"] = _PLAIN_LOO_IS_WRONG
     observed = {}
     for name, site in rows.items():
         counted = ~np.isnan(site.weights).reshape(

@@ -36,7 +36,6 @@ class Influence:
         self,
         response: Response,
         site: str,
-        sd: np.ndarray,
         index: np.ndarray | None,
         new: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
@@ -52,7 +51,7 @@ class Influence:
         else:
             index = index[counted]
         self.effects = pd.DataFrame(self._moves @ response.means, index, response.labels)
-        self.standardized = self.effects / np.where(sd > 0, sd, np.inf)
+        self.standardized = self.effects / np.where(response.sd > 0, response.sd, np.inf)
         self.function = self._rows * (self.effects - self._mean_move @ response.means)
 
     def density(self, rng_key: Array, num_samples: int = 1000) -> tuple[dict[str, Array], np.ndarray]:

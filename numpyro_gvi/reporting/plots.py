@@ -87,7 +87,9 @@ def plot_weights(name: str, weights: np.ndarray, index: np.ndarray | None, ax: A
     return ax
 
 
-def plot_power(curve: PowerCurve, ax: Any) -> Any:
+def plot_power(curve: PowerCurve | None, ax: Any) -> Any:
+    if curve is None:
+        raise GVIError('This fit chose no power. Fit with BetaLoss("auto") or GammaLoss("auto").')
     ax = new_axes(ax, (5, 3.2))
     ax.plot(curve.powers, curve.squared_bias + curve.variance, "o-", color="C0", label="squared error")
     ax.plot(curve.powers, curve.variance, ".--", color="C1", label="variance")
