@@ -16,6 +16,7 @@ from numpyro_gvi.losses.base import Loss, RowLosses
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.pytree import Node, count
 from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.components import over_components
 from numpyro_gvi.tracing.data_checks import check_data
 from numpyro_gvi.tracing.fingerprint import Recent
 from numpyro_gvi.tracing.layout import Layout
@@ -168,11 +169,12 @@ class Objective(Node):
                 run.mutable,
             )
 
+        summed = over_components(at_particle, program, data, setting.params)
         if over_particles is None:
-            each = jax.vmap(at_particle, (PARTICLE_AXES,), axis_name=_AXIS)(noise)
+            each = jax.vmap(summed, (PARTICLE_AXES,), axis_name=_AXIS)(noise)
         else:
             each = over_particles(
-                lambda own: at_particle(Noise(own[0], own[1], noise.rows)), (noise.normal, noise.key)
+                lambda own: summed(Noise(own[0], own[1], noise.rows)), (noise.normal, noise.key)
             )
         first = jax.tree.map(lambda leaf: leaf[0], each.mutable)
         return jax.tree.map(jnp.mean, each._replace(mutable={}))._replace(mutable=first)

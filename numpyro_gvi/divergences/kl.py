@@ -81,6 +81,7 @@ class McAllester(Divergence):
     def estimate(self, pair: Pair) -> Estimate:
         require_proper(pair)
         require_unscaled(pair)
+        pair.refuse_mixture()
         return KL().estimate(pair).mapped(pair, lambda kl: self.of_kl(kl if pair.given else pair.average(kl)))
 
 

@@ -1,6 +1,5 @@
 """The state before the first step."""
 
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,21 +11,17 @@ from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting import mixture_start
 from numpyro_gvi.fitting.start import Start, find_start
 from numpyro_gvi.fitting.stepper import RESERVED, Stepper, Tracker
 from numpyro_gvi.fitting.thinning import thinned
 from numpyro_gvi.guides.default import DefaultGuide
-from numpyro_gvi.guides.slots import dispersed, placed, slots_of
-from numpyro_gvi.keys import fixed_key, stream, streams
+from numpyro_gvi.guides.slots import placed, slots_of
+from numpyro_gvi.keys import fixed_key, stream
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.pytree import is_traced
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.program import Params, Program
-
-# A mixture's start searches from this many draws of the prior as well.
-_RESTARTS = 16
-# A minimum gets a component if it is this many sds from the better ones, and at most this much worse.
-_APART, _WORSE = 3.0, 20.0
 
 
 def initial_state(
@@ -36,58 +31,22 @@ def initial_state(
     program = stepper.program
     given = _checked(program, given or {})
     params, mutable = program.initial_values(data, rng_key, given)
-    start = None
+    start, mixes = None, mixture_start.component_count(program) > 0
     if search and _can_search(program, given):
         has_own = not isinstance(program.guide, DefaultGuide) and objective.redescends(program.layout)
-        own = _centre(program, data, params | mutable) if has_own else None
+        own = _centre(program, data, params | mutable) if has_own or mixes else None
         model, smaller, fewer, share = thinned(program.model, objective, data)
         search_from = partial(find_start, model, smaller, fewer, params | mutable, share)
-        if _components(program):
-            origins = _origins(program, data, params | mutable)
-            start = _merged(program, [search_from(origin) for origin in origins])
+        if mixes and own is not None:
+            start = mixture_start.search_widely(search_from, program, data, params | mutable, own)
         else:
             start = search_from(own)
     state = _assembled(stepper, objective, data, params, mutable, given, start, rng_key)
     if objective.divergence.needs_checks() and not stepper.is_stock:
         _check_finite(stepper, state, objective, data)
-    if start is not None and _components(program):
-        # The minima that got a component are no rivals of the fit.
-        start = start._replace(scores=start.scores.at[1 : _components(program)].set(jnp.inf))
+    if start is not None and mixes:
+        start = mixture_start.without_covered_minima(program, start)
     return state, start
-
-
-def _components(program: Program) -> int:
-    return max((piece.components for piece in program.pieces.pieces), default=0)
-
-
-@sized_jit(0)
-def _origins(program: Program, data: Data, params: Params) -> list[Array]:
-    def draw(key: Array) -> Array:
-        run = program.model.run(data, params, key, others=None, sum_discrete=False)
-        return program.layout.pack({name: run.unconstrained(name) for name in program.layout.latents})
-
-    centre, keys = _centre(program, data, params), streams(jnp.asarray(fixed_key()), _RESTARTS)
-    if all(latent.proper for latent in program.layout.latents.values()):
-        with suppress(NotImplementedError):
-            return [centre, *jax.vmap(draw)(keys)]
-    return [centre, *jax.random.uniform(keys[0], (_RESTARTS, len(centre)), minval=-2, maxval=2)]
-
-
-@sized_jit(0)
-def _merged(program: Program, starts: list[Start]) -> Start:
-    """The best start, with the distinct minima of all, the best first."""
-    every = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts)
-    scores = jnp.where(jnp.isfinite(every.minima).all(-1) & jnp.isfinite(every.scores), every.scores, jnp.inf)
-    best = jax.tree.map(lambda leaf: leaf[jnp.argmin(scores.min(1))], every)
-    minima, scores = every.minima.reshape(scores.size, -1), scores.ravel()
-
-    def pick(left: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        index = jnp.argmin(left)
-        distances = jax.vmap(best.gaussian.mahalanobis)(minima - minima[index] + best.loc)
-        return jnp.where(distances > _APART**2, left, jnp.inf), (minima[index], left[index])
-
-    near = jnp.where(scores < scores.min() + _WORSE, scores, jnp.inf)
-    return Start(best.loc, best.root, *jax.lax.scan(pick, near, length=_components(program) + 1)[1])
 
 
 def _checked(program: Program, given: Params) -> Params:
@@ -144,12 +103,9 @@ def _assembled(
     if start is not None:
         found = jnp.isfinite(start.loc).all() & jnp.isfinite(start.root).all()
         moved, start_log_sd = placed(program, start.gaussian), jnp.log(start.gaussian.sd)
-        if _components(program):
-            minima, scores = start.minima, start.scores
-            moved = dispersed(program, moved, minima, scores)
-            used = jnp.isfinite(scores[: _components(program), None])
-            spread = jnp.nan_to_num(minima[: _components(program)].std(0, where=used))
-            start_log_sd = jnp.log(jnp.hypot(start.gaussian.sd, spread))
+        if mixture_start.component_count(program):
+            moved = mixture_start.dispersed(program, moved, start)
+            start_log_sd = jnp.log(mixture_start.overall_sd(program, start))
         params = params | {k: jnp.where(found, v, params[k]) for k, v in moved.items()} | given
     raw = program.unconstrain(params)
     initialisers = {} if stepper.is_stock else objective.plan(program).auxiliaries

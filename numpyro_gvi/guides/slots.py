@@ -66,25 +66,3 @@ def placed(program: Program, start: Gaussian) -> Params:
             scale = scale[..., None] * jnp.eye(shape[-1])
         params[slot.scale] = scale
     return params
-
-
-def dispersed(program: Program, params: Params, minima: Array, scores: Array) -> Params:
-    """Make mixtures of the Gaussians that `placed` gave, with components at the minima, the best first.
-
-    A minimum that does not count has an infinite score. Components beyond the last one that counts begin
-    again at the best, and those that share a minimum stand apart.
-    """
-    params, usable = dict(params), jnp.maximum(jnp.isfinite(scores).sum(), 1)
-    for slot in slots_of(program):
-        if slot.logits is None:
-            continue
-        components, size = program.param_shapes[slot.loc].shape
-        root = params[slot.scale]
-        turn, home = jnp.divmod(jnp.arange(components), usable)
-        sharing = jnp.sum(home[:, None] == home, 1)
-        offsets = np.random.default_rng(0).standard_normal((components, size)) / np.sqrt(size)
-        offsets = (sharing > 1)[:, None] * (2 * (turn % 2) - 1)[:, None] * 0.5 * np.abs(offsets)
-        params[slot.loc] = minima[home][:, program.layout.indices(slot.latents)] + offsets @ root.T
-        params[slot.scale] = jnp.broadcast_to(root, (components, size, size))
-        params[slot.logits] = -jnp.clip(jnp.nan_to_num(scores[home] - scores[0]), 0, 3) - jnp.log(sharing)
-    return params

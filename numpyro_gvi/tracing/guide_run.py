@@ -1,55 +1,23 @@
 """One execution of a guide, driven by given noise."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro
 from jax import Array
-from jax.scipy.special import log_ndtr
 from numpyro.distributions.transforms import biject_to
 from numpyro.primitives import Messenger
 
-from numpyro_gvi.gaussians import Gaussian, Triangular
+from numpyro_gvi.gaussians import Gaussian
 from numpyro_gvi.tracing.gaussian_forms import gaussian_form
 from numpyro_gvi.tracing.layout import Layout
+from numpyro_gvi.tracing.mixture import Mixture, selector_of
 from numpyro_gvi.tracing.model_run import is_latent, scale_of
-from numpyro_gvi.tracing.pieces import GuideLayout, Piece, selector_of
+from numpyro_gvi.tracing.pieces import GuideLayout, Piece
 from numpyro_gvi.tracing.plates import Sites
 from numpyro_gvi.tracing.wrappers import typical_value
-
-
-class Mixture(NamedTuple):
-    """Gaussians over a flat vector. Each array has the components first."""
-
-    log_weights: Array
-    locs: Array
-    #: Cholesky factors of the covariances.
-    roots: Array
-
-    @classmethod
-    def of(cls, law: Any) -> "Mixture":
-        components = law.component_distribution
-        return cls(jax.nn.log_softmax(law.mixing_distribution.logits), components.loc, components.scale_tril)
-
-    @property
-    def loc(self) -> Array:
-        return jnp.exp(self.log_weights) @ self.locs
-
-    @property
-    def sd(self) -> Array:
-        return jnp.sqrt(
-            jnp.exp(self.log_weights) @ ((self.locs - self.loc) ** 2 + jnp.sum(self.roots**2, -1))
-        )
-
-    def push(self, noise: Array) -> Array:
-        """A draw from each component."""
-        return self.locs + jnp.einsum("kij,kj->ki", self.roots, noise.reshape(self.locs.shape))
-
-    def log_prob(self, point: Array) -> Array:
-        each = jax.vmap(lambda loc, root: Triangular(loc, root[None]).log_prob(point))(self.locs, self.roots)
-        return jax.nn.logsumexp(self.log_weights + each)
 
 
 class Drive(Messenger):
@@ -70,8 +38,7 @@ class Drive(Messenger):
             return
         name, fn = msg["name"], msg["fn"]
         if selector_of(name) in self.noise:
-            mixture, gumbels = Mixture.of(fn), -jnp.log(-log_ndtr(self.noise[selector_of(name)]))
-            msg["value"] = mixture.push(self.noise[name])[jnp.argmax(mixture.log_weights + gumbels)]
+            msg["value"] = Mixture.of(fn).draw(self.noise[name], self.noise[selector_of(name)])
         elif name in self.noise:
             form = gaussian_form(fn, fn.shape(msg["kwargs"]["sample_shape"]))
             assert form is not None

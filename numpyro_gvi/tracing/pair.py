@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Any, ClassVar, Self
 
 import jax
@@ -17,8 +16,9 @@ from numpyro_gvi.keys import stream, streams
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.gaussian_forms import gaussian_form, same_map
 from numpyro_gvi.tracing.layout import Layout
+from numpyro_gvi.tracing.mixture import selector_of
 from numpyro_gvi.tracing.model_run import ModelRun, to_support
-from numpyro_gvi.tracing.pieces import Piece, selector_of
+from numpyro_gvi.tracing.pieces import Piece
 from numpyro_gvi.tracing.program import Noise, Params, Program, Run
 from numpyro_gvi.tracing.wrappers import element_mask, innermost, over_event, split_mask, typical_value
 
@@ -86,14 +86,14 @@ class Pair:
 
     def average(self, value: Array) -> Array:
         """The mean over the step's particles."""
-        self._refuse_mixture()
+        self.refuse_mixture()
         return value if self.axis is None else jax.lax.pmean(value, self.axis)
 
-    def _refuse_mixture(self) -> None:
+    def refuse_mixture(self) -> None:
         """A plain mean over draws is right as a value, but has no gradient in a mixture's weights."""
         if not self.precise and any(piece.components for piece in self.pieces):
             raise self.refusal(
-                "its estimate has no gradient in the weights of AutoMixture. Use KL, Renyi or ChiSquared, "
+                "its estimate has no gradient in the weights of AutoMixture. Use KL or Renyi(0.5), "
                 "or a guide that is no mixture."
             )
 
@@ -397,7 +397,7 @@ class Pair:
 
     def over_q(self, fn: Callable[[Self], Any], count: int) -> Any:
         """``fn`` of the pair at each of ``count`` new draws from the guide."""
-        self._refuse_mixture()
+        self.refuse_mixture()
         key, gaussian = stream(self.key, 1), self.q_gaussian()
         if gaussian is not None:
             return jax.vmap(lambda point: fn(self.at(point)))(self.sample_q(count))
@@ -430,34 +430,6 @@ class Pair:
             return self.layout.pack(values, self.names)
 
         return jax.vmap(draw)(streams(key, count))
-
-
-def over_components(
-    fn: Callable[[Noise], Any], program: Program, data: Data, params: Params
-) -> Callable[[Noise], Any]:
-    """``fn`` of a particle's noise, with the choice of component summed out for each mixture in the guide.
-
-    Draws cannot tell the weights how the loss differs between components that do not overlap. This sum does.
-    """
-
-    def summed(inner: Callable[[Noise], Any], piece: Piece) -> Callable[[Noise], Any]:
-        part = program.pieces.noise[selector_of(piece.sources[0])]
-
-        def of_noise(noise: Noise) -> Any:
-            # So far out, the noise picks its component whatever the weights are.
-            certain = jnp.asarray(100 * np.eye(piece.components), noise.normal.dtype)
-            each = jax.vmap(lambda own: inner(noise._replace(normal=noise.normal.at[part].set(own))))(certain)
-            weights = jnp.exp(program.run_guide(data, params, noise).mixture(piece).log_weights)
-            return jax.tree.map(
-                lambda leaf: (
-                    jnp.tensordot(weights, leaf, 1) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf[0]
-                ),
-                each,
-            )
-
-        return of_noise
-
-    return reduce(summed, [piece for piece in program.pieces.pieces if piece.components], fn)
 
 
 _NONE = np.zeros(0, int)

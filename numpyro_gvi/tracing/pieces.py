@@ -16,6 +16,7 @@ from numpyro_gvi.gaussians import Diagonal
 from numpyro_gvi.tracing.autoguides import autoguides_in
 from numpyro_gvi.tracing.gaussian_forms import gaussian_form, same_map
 from numpyro_gvi.tracing.layout import Layout, is_real
+from numpyro_gvi.tracing.mixture import gaussian_components, selector_of
 from numpyro_gvi.tracing.model_run import ModelRun, is_latent, to_support
 from numpyro_gvi.tracing.plates import Sites
 from numpyro_gvi.tracing.private import is_finished_scan_site, provenance
@@ -48,11 +49,6 @@ class Piece:
     invertible: bool = True
     #: For `AutoMixture`, its number of Gaussians.
     components: int = 0
-
-
-def selector_of(source: str) -> str:
-    """The name of the noise that picks a mixture's component."""
-    return f"{source}:component"
 
 
 @dataclass(frozen=True)
@@ -207,14 +203,6 @@ def _defect(
     return None
 
 
-def _gaussian_components(site: dict[str, Any]) -> int:
-    law = site["fn"]
-    mixes = isinstance(law, dist.MixtureSameFamily)
-    return (
-        law.mixture_size if mixes and isinstance(law.component_distribution, dist.MultivariateNormal) else 0
-    )
-
-
 def _free_shape(site: dict[str, Any]) -> tuple[int, ...]:
     support, shape = site["fn"].support, jnp.shape(site["value"])
     return shape if support.is_discrete else biject_to(support).inverse_shape(shape)
@@ -241,7 +229,7 @@ def analyse_guide(
         for name in piece.sources:
             site = sites[name]
             piece = replace(piece, invertible=piece.invertible and _has_inverse(site))
-            if piece.kind == "packed" and (components := _gaussian_components(site)):
+            if piece.kind == "packed" and (components := gaussian_components(site["fn"])):
                 piece = replace(piece, components=components)
                 sizes = {name: components * jnp.size(site["value"]), selector_of(name): components}
                 for label, size in sizes.items():
