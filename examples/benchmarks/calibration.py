@@ -35,9 +35,8 @@ from numpyro_gvi.fitting.binding import bind
 from numpyro_gvi.fitting.default_optimiser import EXPLORING_RATE
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.fitting.initial_state import initial_state
-from numpyro_gvi.fitting.loop import _chunk
 from numpyro_gvi.fitting.refit import with_new_units
-from numpyro_gvi.fitting.stepper import Stepper
+from numpyro_gvi.fitting.stepper import Stepper, guarded_step
 from numpyro_gvi.objective import Objective
 
 ROWS, OUTLIERS, GROUPS = 100, 10, 10
@@ -48,9 +47,9 @@ COEFFICIENTS = {
     "poisson": [1.5, 0.5, -0.3],
     "random intercept": [1.0, 2.0, -1.0],
 }
-BATCH, PARTICLES, DRAWS, CALIBRATIONS = 50, 4, 128, 3
-# The steps and the rate of each phase. The iterates of the last are averaged.
-PHASES = np.array([64, 32, 160]), np.array([EXPLORING_RATE, 1.0, 1.0], np.float32)
+BATCH, PARTICLES, DRAWS, CALIBRATIONS = 25, 4, 128, 3
+# The rate of each step of a refit. The last iterates are averaged.
+RATES, AVERAGED = np.repeat(np.float32([EXPLORING_RATE, 1.0]), [64, 192]), 160
 KEY, Z = jax.random.key(0), norm.ppf(0.95)
 
 
@@ -129,13 +128,13 @@ class Fits:
     def _refit(self, state, data, beta, weights):
         stepper, objective = self.stepper, objective_of(beta, weights)
 
-        def phase(state, plan):
-            chunk = _chunk(stepper, True, state, objective, data, *plan, True)
-            moved = jax.tree.map(lambda a, b: a + b / plan[0], stepper.raw_params(state), chunk.travel)
-            return chunk.state, moved
+        def step(state, inputs):
+            state = guarded_step(stepper, state, objective, data, *inputs)[0]
+            return state, stepper.raw_params(state)
 
-        state, averages = jax.lax.scan(phase, with_new_units(stepper, state, objective, data), PHASES)
-        average = jax.tree.map(lambda leaf: leaf[-1], averages)
+        noises = jax.vmap(partial(stepper.noise, objective))(jax.random.split(state.rng_key, len(RATES)))
+        state, iterates = jax.lax.scan(step, with_new_units(stepper, state, objective, data), (noises, RATES))
+        average = jax.tree.map(lambda leaf: leaf[-AVERAGED:].mean(0), iterates)
         state = state._replace(optim_state=stepper.with_raw_params(state.optim_state, average))
         fitted = Fitted.of(stepper, state, objective, data)
         return state, probe(fitted, DRAWS), moments(fitted.setting.params)
@@ -190,10 +189,12 @@ def ours(fits, x, y, clean):
     powers = automatic_powers({power: fits.sandwiches(fit[1]) for power, fit in path.items()})
     which = np.array([list(path).index(power) for power in powers])
     chosen = jax.tree.map(lambda *leaves: np.stack(leaves)[which, np.arange(count)], *path.values())
+    bayes = path[0.0] if clean.all() else path[PILOT]
     # The robust fit may be far from the clean rows' own, so this one takes the steps twice.
-    bayes = fits.refit(path[PILOT][0], data, full(0.0), ones * clean)
+    for _ in range(0 if clean.all() else 2):
+        bayes = fits.refit(bayes[0], data, full(0.0), ones * clean)
     return {
-        "Bayes on the clean rows": fits.refit(bayes[0], data, full(0.0), ones * clean)[2],
+        "Bayes on the clean rows": bayes[2],
         "β = 0.5": path[PILOT][2],
         "β = 0.5, calibrated": fits.calibrated(path[PILOT], data, full(PILOT)),
         "β auto": chosen[2],
@@ -277,6 +278,8 @@ def row(found, truth):
     return {name: covered[:, columns[name]].mean().round(1) for name in shown} | {
         "RMSE": np.sqrt(np.nanmean((mean - truth)[:, :3] ** 2)).round(4),
         "width": np.nanmean((high - low)[:, :3]).round(3),
+        # Near 1 if the width is right, whatever the bias.
+        "scatter/sd": np.mean(np.nanstd(mean, 0)[:3] / np.nanmean(high - low, 0)[:3] * 2 * Z).round(2),
         "refused": np.isnan(mean).any(1).sum(),
         "replicates": len(found),
     }
@@ -302,9 +305,11 @@ def main():
     parser.add_argument("folder", type=Path, help="where the cells are saved")
     parser.add_argument("--replicates", type=int, default=500)
     parser.add_argument("--nuts", type=int, default=40, help="replicates under NUTS")
-    parser.add_argument("--checked", type=int, default=4, help="replicates that also go through GVI.fit")
+    parser.add_argument("--checked", type=int, default=8, help="replicates that also go through GVI.fit")
     parser.add_argument("--models", nargs="+", default=list(COEFFICIENTS), choices=list(COEFFICIENTS))
     options = parser.parse_args()
+    if options.replicates % BATCH:
+        parser.error(f"--replicates must be a multiple of {BATCH}")
     options.folder.mkdir(parents=True, exist_ok=True)
     for kind in options.models:
         names = {False: f"{kind}, clean.npz", True: f"{kind}, outliers.npz"}

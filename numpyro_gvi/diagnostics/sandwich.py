@@ -41,6 +41,10 @@ class Probes(NamedTuple):
 def probe(fitted: Fitted, count: int) -> Probes:
     """Take ``count`` draws, an even number. It runs under ``jit`` and ``vmap``."""
     noise = fitted.noise(jnp.asarray(fixed_key()), count, paired=True)
+    if 0 < noise.normal.shape[1] <= count // 4:
+        # Noise of exactly unit covariance gives draws of exactly the guide's.
+        root = jnp.linalg.cholesky(noise.normal.T @ noise.normal / count)
+        noise = noise._replace(normal=jax.scipy.linalg.solve_triangular(root, noise.normal.T, lower=True).T)
     points = fitted.in_batches(
         lambda own: fitted.point_of(fitted.run(noise._replace(normal=own[0], key=own[1])).model), noise[:2]
     )
