@@ -24,7 +24,7 @@ _MOST_BYTES = 8 * 2**30
 
 
 class Atom(NamedTuple):
-    """The part of an optimum that sits on the loss's minimiser: its mass, that mass's error, and the point."""
+    """The part of an optimum that sits on the loss's minimiser: its mass, the mass's error, and where."""
 
     mass: float
     se: float
@@ -175,7 +175,7 @@ class ExactPosterior:
             )
         rows = site_rows(fitted)
         indices = {name: row_index(site, self._columns) for name, site in rows.items()}
-        dimensions = groups.Dimensions(fitted.layout, coords, dims, indices)
+        dimensions = groups.Dimensions(fitted.layout.axes, coords, dims, indices)
         found = groups.datasets(fitted, self._by_chain(_groups_at(fitted, points, rng_key)), rows, dimensions)
         # These weights are the guide's, not the chains'.
         found.pop("observation_weights", None)

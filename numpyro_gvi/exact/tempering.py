@@ -67,18 +67,14 @@ def _move(
     moved, info = blackjax.hmc.build_kernel()(
         stream(rng_key, 1), here, nearby, size, jnp.ones_like(point), _LEAPFROGS
     )
-    laws, noise = (
-        (target.gaussian, gaussian_of(*population)),
-        jax.random.normal(stream(rng_key, 2), point.shape),
-    )
+    laws = target.gaussian, gaussian_of(*population)
+    noise = jax.random.normal(stream(rng_key, 2), point.shape)
 
     def log_offered(point: Array) -> Array:
         return jnp.logaddexp(*(law.log_prob(point) for law in laws))
 
-    point, offer = (
-        frame.push(moved.position),
-        jnp.where(uniforms[1] < 0.5, *(law.push(noise) for law in laws)),
-    )
+    point = frame.push(moved.position)
+    offer = jnp.where(uniforms[1] < 0.5, laws[0].push(noise), laws[1].push(noise))
     gain = log_density(offer) - moved.logdensity + log_offered(point) - log_offered(offer)
     return jnp.where(jnp.log(uniforms[2]) < gain, offer, point), info.acceptance_rate
 

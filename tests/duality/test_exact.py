@@ -13,7 +13,6 @@ from scipy.stats import norm
 
 import numpyro_gvi as gvi
 from numpyro_gvi import GVI, BetaLoss, GVIError, GVIWarning
-from numpyro_gvi.exact.solve import exact_posterior
 from tests import models
 
 X = np.linspace(1, 3, 12)
@@ -23,7 +22,7 @@ BETA = 0.5
 
 def exact(model, *args, loss=None, divergence=None, key=models.KEY, **options):
     options = {"num_chains": 8, "num_samples": 500, "progress_bar": False} | options
-    return exact_posterior(GVI(model, loss=loss, divergence=divergence), key, args, {}, **options)
+    return GVI(model, loss=loss, divergence=divergence).exact(key, *args, **options)
 
 
 def line(design, y):
@@ -180,10 +179,8 @@ def two_wells():
 def test_smc_weighs_separate_modes_of_a_positive_site(divergence):
     grid = np.linspace(0.0005, 30, 60_000)
     prior, loss = softmax(3 * np.log(grid) - grid), ((grid - 2) * (grid - 7)) ** 2 / 2
-    game, result = (
-        gvi.finite_game(loss, prior, 2 * divergence),
-        exact(two_wells, divergence=2 * divergence, method="smc"),
-    )
+    game = gvi.finite_game(loss, prior, 2 * divergence)
+    result = exact(two_wells, divergence=2 * divergence, method="smc", num_samples=10_000)
     assert_value(result, game.primal, 0.1)
     # Total variation keeps the prior where the loss is below its weight, and moves the rest to the minimum.
     is_bounded = isinstance(divergence, gvi.TotalVariation)

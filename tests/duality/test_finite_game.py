@@ -170,6 +170,20 @@ def test_random_games_are_solved(name, losses, logits, log_weight, mixes):
     assert game.dual == pytest.approx(game.primal, rel=1e-6, abs=1e-6)
 
 
+@pytest.mark.parametrize("name", ["kl", "chi2", "tv", "renyi"])
+def test_a_fine_grid_is_solved_without_a_matrix(name):
+    copies = 5000
+    prior = np.repeat(PRIORS["skewed"], copies) / copies
+    game = finite_game(np.repeat(LOSS, copies), prior, DIVERGENCES[name])
+    assert (game.primal, game.dual) == pytest.approx([VALUES[name][4]] * 2, abs=1e-6)
+
+
+@pytest.mark.parametrize("divergence", [gvi.Wasserstein(1), gvi.MMD(), gvi.KL() + gvi.ReverseKL()], ids=repr)
+def test_a_grid_too_fine_for_a_matrix_is_refused(divergence):
+    with pytest.raises(GVIError, match=r"each pair of atoms.*100,000"):
+        finite_game(np.zeros(10**5), np.full(10**5, 1e-5), divergence, atoms=np.arange(10**5))
+
+
 def test_a_heavy_mmd_leaves_the_prior_at_its_kink():
     game = finite_game([0.0, 1.0], [0.5, 0.5], 50 * gvi.MMD(squared=False), atoms=[[0, 0], [3, 4]])
     assert (game.primal, game.dual, *game.q) == pytest.approx([0.5] * 4, abs=1e-6)

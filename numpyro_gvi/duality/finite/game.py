@@ -106,6 +106,7 @@ def finite_game(
     members = None if members is None else inputs.checked_probabilities(members, "members", len(loss), 2)
     # A constant in the loss would only cost digits.
     board, terms = _Board(loss - loss.min(), prior, members), list(inputs.weighted_terms(divergence))
+    inputs.check_size([term for _, term in terms], len(loss), members is not None)
     game = _solved(board, terms, atoms)
     if not np.isfinite(game.primal):
         raise GVIError(
@@ -130,6 +131,8 @@ def _solved(board: _Board, terms: list[tuple[float, Divergence]], atoms: Any) ->
             raise GVIError(f"On a finite set {part!r} can be solved alone, but not in a sum.")
     if isinstance(term, McAllester):
         return _under_mcallester(board, weight, term)
+    if isinstance(term, TotalVariation) and board.members is None:
+        return board.scored(*moving.at_a_flat_cost(board.loss, board.prior, weight))
     costs = inputs.moving_costs(term, atoms, len(board.loss))
     if costs is not None:
         return _under_transport(board, weight * costs)

@@ -18,6 +18,8 @@ from numpyro_gvi.duality.finite.smooth import Generated, KernelDistance, LogOfPo
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.kernels import gram
 
+_MOST_FOR_PAIRS = 2000
+
 
 def numbers(values: Any, name: str) -> np.ndarray:
     try:
@@ -65,6 +67,17 @@ def weighted_terms(divergence: Divergence, weight: float = 1.0) -> Iterator[tupl
         yield from weighted_terms(divergence.second, weight)
     else:
         yield weight, divergence
+
+
+def check_size(terms: list[Divergence], size: int, has_members: bool) -> None:
+    """Refuse a large game whose solver holds a number for each pair of atoms."""
+    dense = Wasserstein | MMD | TotalVariation | Renyi if has_members else Wasserstein | MMD
+    by_pairs = any(isinstance(term, dense) for term in terms) or (len(terms) > 1 and not has_members)
+    if by_pairs and size > _MOST_FOR_PAIRS:
+        raise GVIError(
+            f"This game under {' + '.join(map(repr, terms))} needs a number for each pair of atoms, so it "
+            f"takes at most {_MOST_FOR_PAIRS:,} of them, not {size:,}. Use a coarser grid."
+        )
 
 
 def _locations(atoms: Any, size: int, term: Divergence) -> np.ndarray:

@@ -23,6 +23,14 @@ def over_all(loss: Vector, prior: Vector, costs: np.ndarray) -> tuple[Vector, fl
     return q, cost, np.min(costs - reached[:, None], 0)
 
 
+def at_a_flat_cost(loss: Vector, prior: Vector, cost: float) -> tuple[Vector, float, Vector, float]:
+    """`over_all` and the price, where every move costs the same, as under total variation."""
+    moves = loss > loss.min() + cost
+    q, adversary = np.where(moves, 0.0, prior), -np.minimum(loss, loss.min() + cost)
+    q[np.argmin(loss)] += prior @ moves
+    return q, cost * float(prior @ moves), adversary, float(prior @ adversary)
+
+
 def over_mixtures(
     loss: Vector, prior: Vector, costs: np.ndarray, members: np.ndarray
 ) -> tuple[Vector, float, Vector]:
