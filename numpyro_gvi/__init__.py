@@ -16,6 +16,7 @@ from numpyro_gvi.duality.finite.game import finite_game
 from numpyro_gvi.errors import GVIError, GVIWarning
 from numpyro_gvi.exact.result import ExactPosterior
 from numpyro_gvi.guides.mixture import AutoMixture
+from numpyro_gvi.fitting.batches import Batches
 from numpyro_gvi.gvi import GVI
 from numpyro_gvi.kernels import IMQ, RBF
 from numpyro_gvi.losses.abc import ABCLoss
@@ -48,6 +49,7 @@ __all__ = [
     "Aggregate",
     "AlphaDivergence",
     "AutoMixture",
+    "Batches",
     "BetaLoss",
     "Bound",
     "CRPSLoss",

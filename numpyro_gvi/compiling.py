@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from numpyro_gvi.pytree import is_traced
+from numpyro_gvi.sharding import replication
 
 # In rows times coordinates.
 _TINY, _SMALL = 5_000, 100_000
@@ -35,16 +36,21 @@ def sized_jit(*static_argnums: int, repeated: bool = False) -> Callable[[Callabl
 
     def decorate(fn: Callable[..., Any]) -> Any:
         @cache
-        def jitted(level: int | None) -> Any:
+        def jitted(level: int | None, results: Any = None) -> Any:
             options = None if level is None else _options(level)
-            return jax.jit(fn, static_argnums=static_argnums, compiler_options=options)
+            placed = {} if results is None else {"out_shardings": results}
+            return jax.jit(fn, static_argnums=static_argnums, compiler_options=options, **placed)
 
         @wraps(fn)
         def call(*args: Any) -> Any:
             work = args[0].layout.rows * (args[0].layout.size + 1) + args[0].layout.size ** 2
             # Inside a caller's trace, only the caller may choose options.
-            if work > _SMALL or is_traced((args, jax.device_put(0))):
+            leaves = jax.tree.leaves(args)
+            if is_traced((leaves, jax.device_put(0))):
                 return jitted(None)(*args)
+            results = replication(leaves)
+            if work > _SMALL or results is not None:
+                return jitted(None, results)(*args)
             return jitted(1 if repeated or work > _TINY else 0)(*args)
 
         return call

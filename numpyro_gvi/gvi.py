@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -13,22 +12,29 @@ from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceMeanField_ELBO
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 from numpyro.infer.svi import SVIRunResult, SVIState
 
+from numpyro_gvi.archive import Leaves, PathLike
 from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.diagnostics.ending import GO_ON, status_of
 from numpyro_gvi.diagnostics.health import Finding, rival_minimum
 from numpyro_gvi.diagnostics.tuning import Choices, pilot_objective, tune
 from numpyro_gvi.divergences.base import Divergence
 from numpyro_gvi.errors import GVIError, warn
+from numpyro_gvi.exact.result import ExactPosterior
+from numpyro_gvi.exact.solve import exact_posterior
 from numpyro_gvi.fitting import start
 from numpyro_gvi.fitting import stepper as stepping
+from numpyro_gvi.fitting.batches import Batches, Stream
 from numpyro_gvi.fitting.binding import bind
+from numpyro_gvi.fitting.checkpoint import Checkpoint, restored_state
 from numpyro_gvi.fitting.converge import Outcome, converge
 from numpyro_gvi.fitting.failure import failure_note
 from numpyro_gvi.fitting.initial_state import initial_state
-from numpyro_gvi.fitting.loop import Progress, chunks, traced_run
+from numpyro_gvi.fitting.loop import run_steps, traced_run
 from numpyro_gvi.fitting.refit import Fit
 from numpyro_gvi.fitting.settled import has_settled
 from numpyro_gvi.fitting.stepper import OWN_RATE, RESERVED, Stepper, Tracker
 from numpyro_gvi.fitting.stock import run_stock
+from numpyro_gvi.fitting.streaming import scaled_model, with_stream
 from numpyro_gvi.keys import checked
 from numpyro_gvi.objective import GeneralizedELBO, Objective
 from numpyro_gvi.posterior import Posterior
@@ -102,7 +108,9 @@ class GVI(SVI):
     def _passes_through(self, state: SVIState | None = None) -> bool:
         """Whether SVI itself does the work. A state that `fit` made is ours even under a stock ELBO."""
         if state is not None:
-            return self._is_stock and RESERVED not in (state.mutable_state or {})
+            return (
+                self._is_stock and isinstance(state, SVIState) and RESERVED not in (state.mutable_state or {})
+            )
         return self._is_stock and self._has_guide and self._has_optim
 
     @property
@@ -110,13 +118,23 @@ class GVI(SVI):
         return (GeneralizedELBO() if self._is_stock else self.loss).objective
 
     def _bind(
-        self, rng_key: Array, args: Any, kwargs: Any, forward_mode: bool = False, pilot: bool = False
+        self,
+        rng_key: Array,
+        args: Any,
+        kwargs: Any,
+        forward_mode: bool = False,
+        pilot: bool = False,
+        model: Callable[..., Any] | None = None,
     ) -> tuple[Stepper, Data]:
         objective = None if self._is_stock else self._objective
         if pilot and objective is not None:
             objective = pilot_objective(objective)
+        if any(isinstance(value, Batches) for value in (*args, *kwargs.values())):
+            raise GVIError("Batches can be only the first of the model's arguments, and only in fit.")
         guide = self.guide if self._has_guide else None
-        program, data = bind(self.model, guide, objective, rng_key, args, kwargs | self.static_kwargs)
+        program, data = bind(
+            model or self.model, guide, objective, rng_key, args, kwargs | self.static_kwargs
+        )
         if objective is not None:
             objective.plan(program)
         self.guide, self.constrain_fn = program.guide, partial(_constrain, program)
@@ -227,34 +245,26 @@ class GVI(SVI):
 
         objective = self._objective
         stepper, data = self._bind(checked(rng_key), args, kwargs, forward_mode_differentiation)
-        state = (
-            self._first_state(stepper, data, rng_key, init_params)
-            if init_state is None
-            else _check_state(init_state)
-        )
+        if init_state is None:
+            state = self._first_state(stepper, data, rng_key, init_params)
+        else:
+            state = _resumed(init_state, stepper, objective, data)
         if is_traced((state, data, objective)):
             state, losses = traced_run(stepper, state, objective, data, steps, OWN_RATE, stable_update)
             return SVIRunResult(self.get_params(state), state, losses)
-        history, taken = np.full(steps, np.nan, jnp.result_type(float)), 0
-        with Progress(steps, progress_bar) as progress:
-            for chunk in chunks(
-                stepper,
-                state,
-                objective,
-                jax.device_put(data),
-                steps,
-                progress,
-                rate=OWN_RATE,
-                persist=stable_update,
-            ):
-                state, history[taken : taken + chunk.steps] = chunk.state, chunk.losses
-                taken += chunk.steps
-        if taken < steps:
+        state, history, ending = run_steps(
+            stepper, state, objective, data, steps, progress_bar, stable_update
+        )
+        if ending == "interrupted":
+            warn(
+                "The run was interrupted. The result holds what it had learned, and its other losses are NaN."
+            )
+        elif ending == "diverged":
             warn(failure_note(stepper, state, objective, data))
         elif objective.redescends(stepper.program.layout) or objective.divergence.needs_checks():
             fit = Fit(stepper, objective, data, Outcome(state, history, "max_steps"))
             _warn_of(self._posterior(fit, "max_steps", [], args, kwargs))
-        return SVIRunResult(self.get_params(state), state, jnp.asarray(history))
+        return SVIRunResult(self.get_params(state), state, jax.device_put(history))
 
     def fit(
         self,
@@ -264,6 +274,7 @@ class GVI(SVI):
         progress_bar: bool = True,
         init_params: Params | None = None,
         init_state: SVIState | None = None,
+        checkpoint: PathLike | None = None,
         **kwargs: Any,
     ) -> Posterior:
         """Find a start, optimise until the posterior has settled, and check the result.
@@ -275,42 +286,50 @@ class GVI(SVI):
         Parameters
         ----------
         *args, **kwargs
-            The model's arguments.
+            The model's arguments. The first may be `Batches`, which then supplies the leading ones.
         max_steps
             The most steps to take.
         init_params
             Values of parameters that override the start.
         init_state
             An earlier `Posterior.state` or result's state, to go on from.
+        checkpoint
+            A file that is kept up to date. If it exists, the same call goes on from it, to the numbers
+            that an unbroken fit would give.
         """
         steps, objective = count(max_steps, "max_steps"), self._objective
         if is_traced((rng_key, args, kwargs, objective)):
             raise GVIError(
                 "fit decides in Python when to stop, so it cannot run under jit or vmap. Use run there."
             )
-        stepper, data = self._bind(checked(rng_key), args, kwargs, pilot=True)
+        stream, model, guide = None, None, self.guide if self._has_guide else None
+        if args and isinstance(args[0], Batches):
+            stream = Stream(args[0])
+            model = scaled_model(self.model, guide, objective, stream, args[1:], kwargs | self.static_kwargs)
+            args, kwargs = with_stream(stream, args[1:], kwargs)
+        stepper, data = self._bind(checked(rng_key), args, kwargs, pilot=True, model=model)
         self._refuse_laplace()
+        if stream is not None:
+            stream.attach(data)
         data, found, objective = jax.device_put(data), None, pilot_objective(objective, stepper.layout)
         if init_state is None:
-            init_state, found = initial_state(stepper, objective, data, rng_key, init_params, search=True)
-        outcome = converge(stepper, _check_state(init_state), objective, data, steps, progress_bar)
+            state, found = initial_state(stepper, objective, data, rng_key, init_params, search=True)
+        else:
+            state = _resumed(init_state, stepper, objective, data)
+        file = (
+            None if checkpoint is None else Checkpoint(checkpoint, stepper, state, objective, data, rng_key)
+        )
+        outcome = converge(stepper, state, objective, stream or data, steps, progress_bar, file)
         fit, choices, notes = tune(
             self._objective, Fit(stepper, objective, data, outcome, steps, progress_bar)
         )
-        status = fit.outcome.status
-        if status == "diverged":
-            notes.append(Finding(failure_note(stepper, fit.outcome.state, fit.objective, data)))
-        elif status == "collapsed":
-            notes.append(Finding(_NO_WIDTH))
-        elif status != "converged":
-            why = "It was interrupted" if status == "interrupted" else "It reached max_steps"
-            notes.append(Finding(f"{why} before it had settled. {_GO_ON}", stalls=False))
-            status = "max_steps"
+        status, ending = status_of(fit, stream)
+        notes += ending
         method = (
             "" if found is None else f", from a start by {start.method(stepper.program.model, objective)}"
         )
-        posterior = self._posterior(fit, status, notes, args, kwargs, method, choices)
-        if rival := rival_minimum(posterior._fitted, found):
+        posterior = self._posterior(fit, status, notes, args, kwargs, method, choices, stream is not None)
+        if rival := rival_minimum(fit.fitted, found):
             posterior.notes.append(rival.text)
         _warn_of(posterior, always=status != "converged")
         return posterior
@@ -337,6 +356,43 @@ class GVI(SVI):
         """
         return run_sweep(self, losses, divergences, progress_bar, (checked(rng_key), *args), kwargs)
 
+    def exact(
+        self,
+        rng_key: Array,
+        *args: Any,
+        method: str = "auto",
+        num_chains: int = 4,
+        num_samples: int = 1000,
+        num_warmup: int = 500,
+        progress_bar: bool = True,
+        **kwargs: Any,
+    ) -> ExactPosterior:
+        """Sample the objective's minimum over all distributions. A result that fails a check warns.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            The model's arguments.
+        method
+            ``"nuts"``, ``"smc"``, or ``"auto"`` for NUTS under KL and SMC under other divergences. SMC also
+            weighs separate modes and gives the objective's value, but needs a proper prior.
+        num_chains, num_samples
+            The number of NUTS chains or of independent SMC runs, and the draws of each.
+        num_warmup
+            The steps in which each NUTS chain adapts.
+        """
+        return exact_posterior(
+            self,
+            rng_key,
+            args,
+            kwargs,
+            method=method,
+            num_chains=num_chains,
+            num_samples=num_samples,
+            num_warmup=num_warmup,
+            progress_bar=progress_bar,
+        )
+
     def posterior(self, result: SVIRunResult, *args: Any, **kwargs: Any) -> Posterior:
         """The `Posterior` of a result of `run`, given the arguments that the model ran with."""
         if not isinstance(result, SVIRunResult):
@@ -352,8 +408,8 @@ class GVI(SVI):
             status, notes = "diverged", [Finding(failure_note(stepper, _check_state(state), objective, data))]
         elif not has_settled(stepper, _check_state(state), objective, data, losses[np.isfinite(losses)]):
             text = "The run ended before it had settled, or its step size is too large for it to settle."
-            status, notes = "max_steps", [Finding(f"{text} {_GO_ON}", stalls=False)]
-        fit = Fit(stepper, objective, data, Outcome(state, losses, status))
+            status, notes = "max_steps", [Finding(f"{text} {GO_ON}", stalls=False)]
+        fit = Fit(stepper, objective, jax.device_put(data), Outcome(state, losses, status))
         posterior = self._posterior(fit, status, notes, args, kwargs)
         _warn_of(posterior)
         return posterior
@@ -367,6 +423,7 @@ class GVI(SVI):
         kwargs: Any,
         method: str = "",
         choices: Choices | None = None,
+        streamed: bool = False,
     ) -> Posterior:
         program, stock = fit.stepper.program, type(self.loss).__name__ if self._is_stock else None
         sites = (*program.layout.observed, *program.layout.latents)
@@ -380,6 +437,8 @@ class GVI(SVI):
             method=method,
             stock_loss=stock,
             choices=choices,
+            guide=self.guide if self._has_guide else None,
+            streamed=streamed,
         )
 
     def _refuse_laplace(self) -> None:
@@ -388,13 +447,6 @@ class GVI(SVI):
                 "AutoLaplaceApproximation is a point while it is fitted, so its draws would have no spread. "
                 "Use its own sample_posterior after run, or AutoMultivariateNormal."
             )
-
-
-_NO_WIDTH = (
-    "The posterior has become narrower than its floats can resolve. If it is truly so narrow, centre the "
-    "data or call numpyro.enable_x64()."
-)
-_GO_ON = "To go on, call fit with init_state=posterior.state."
 
 
 def _as_elbo(loss: Any, divergence: Divergence | None, num_particles: int | None) -> ELBO:
@@ -424,6 +476,12 @@ def _check_state(state: Any) -> SVIState:
             f"{type(state).__name__}. To go on from a stock SVI's result, pass init_params=result.params."
         )
     return state
+
+
+def _resumed(state: Any, stepper: Stepper, objective: Objective, data: Data) -> SVIState:
+    return (
+        restored_state(state, stepper, objective, data) if isinstance(state, Leaves) else _check_state(state)
+    )
 
 
 def _warn_of(posterior: Posterior, always: bool = False) -> None:

@@ -1,5 +1,6 @@
 """The result of a fit."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -7,21 +8,23 @@ import jax
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.archive import Leaves, PathLike, write_archive
 from numpyro_gvi.diagnostics.automatic_power import POWERS, PowerCurve
 from numpyro_gvi.diagnostics.bound import Bound, pac_bayes_bound
 from numpyro_gvi.diagnostics.calibration import Calibration
-from numpyro_gvi.diagnostics.health import Finding, findings
+from numpyro_gvi.diagnostics.health import Finding, causes_of_failure, findings
 from numpyro_gvi.diagnostics.influence import Response
 from numpyro_gvi.diagnostics.loo import leave_out
 from numpyro_gvi.diagnostics.rows import data_site, require_rows
 from numpyro_gvi.diagnostics.tuning import Choices
-from numpyro_gvi.diagnostics.weights import SiteRows, site_rows
+from numpyro_gvi.diagnostics.weights import SiteRows, on_other_rows, site_rows
 from numpyro_gvi.duality.game import Game
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.fitting.fitted import draw_sites
+from numpyro_gvi.fitting.fitted import Fitted, draw_sites
+from numpyro_gvi.fitting.predicting import predict
 from numpyro_gvi.fitting.refit import Fit
 from numpyro_gvi.fitting.stepper import RESERVED
-from numpyro_gvi.keys import checked, streams
+from numpyro_gvi.keys import checked
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.pytree import count
 from numpyro_gvi.reporting import groups, plots, text
@@ -30,10 +33,9 @@ from numpyro_gvi.reporting.arviz_data import to_arviz
 from numpyro_gvi.reporting.elpd import to_elpd
 from numpyro_gvi.reporting.influence import Influence
 from numpyro_gvi.reporting.labels import Columns, row_index
-from numpyro_gvi.reporting.tables import shares_table, summary_table
-from numpyro_gvi.tracing.fingerprint import compiled
+from numpyro_gvi.reporting.tables import shares_table, summary_table, table_of_sites
+from numpyro_gvi.storage.record import record_of
 from numpyro_gvi.tracing.model import bind_model
-from numpyro_gvi.tracing.predictive import predict_once
 
 
 class Posterior:
@@ -56,6 +58,9 @@ class Posterior:
         For each site, how its term of the objective was computed.
     """
 
+    #: Why reports that need all the data cannot be made, if they cannot.
+    _without_data: str | None = None
+
     def __init__(
         self,
         fit: Fit,
@@ -68,18 +73,44 @@ class Posterior:
         method: str = "",
         stock_loss: str | None = None,
         choices: Choices | None = None,
+        guide: Any = None,
+        streamed: bool = False,
     ) -> None:
         fitted, state, losses = fit.fitted, fit.outcome.state, fit.outcome.losses
-        self._fit, self._choices = fit, choices or Choices()
-        self._fitted, self._columns, self._static_kwargs = fitted, columns, static_kwargs
+        self._ended, self._choices, self._guide = fit, choices or Choices(), guide
+        self._columns, self._static_kwargs = columns, static_kwargs
         self._method, self._stock_loss = method, stock_loss
         self.state, self.losses, self.estimators = state, losses, dict(estimators)
-        self.params = {name: fitted.setting.params[name] for name in fitted.program.param_shapes}
-        if status != "diverged":
-            rows = self._rows if fitted.objective.redescends(fitted.layout) else {}
+        rows = self._rows if fitted.objective.redescends(fitted.layout) else {}
+        if status == "diverged":
+            found = found + causes_of_failure(fitted, rows)
+        else:
             found = findings(fitted, rows, state.mutable_state[RESERVED].start_log_sd) + found
         self.status = "stalled" if status != "diverged" and any(note.stalls for note in found) else status
         self.notes = [note.text for note in found]
+        if streamed:
+            self._without_data = (
+                "This needs all the rows at once, but the fit read them as Batches. observation_weights "
+                "takes any rows as its arguments; for other reports, fit a sample that memory can hold."
+            )
+
+    def _require_data(self) -> None:
+        if self._without_data:
+            raise GVIError(self._without_data)
+
+    @property
+    def _fit(self) -> Fit:
+        self._require_data()
+        return self._ended
+
+    @property
+    def _fitted(self) -> Fitted:
+        return self._fit.fitted
+
+    @property
+    def params(self) -> dict[str, Any]:
+        fitted = self._ended.fitted
+        return {name: fitted.setting.params[name] for name in fitted.program.param_shapes}
 
     @cached_property
     def _rows(self) -> dict[str, SiteRows]:
@@ -92,19 +123,20 @@ class Posterior:
     @property
     def loss_weights(self) -> dict[str, Any]:
         """For each observed site, the number that multiplies its loss, or an array of them by row."""
-        log_units = self._fitted.setting.log_units
+        fitted = self._ended.fitted
+        log_units = fitted.setting.log_units
         return {
             name: np.asarray(loss.weight, float)[()] * np.exp(-float(log_units.get(name, 0.0)))
-            for name, loss in self._fitted.losses.items()
+            for name, loss in fitted.losses.items()
         }
 
     @property
     def loss(self) -> Any:
         """The loss, or a dict of them by site, with numbers in place of what the fit chose."""
-        objective = self._fitted.objective
+        objective = self._ended.objective
         if not objective.by_site and not objective.prior_factors:
             return objective.default
-        return self._fitted.losses | dict.fromkeys(objective.prior_factors, "prior")
+        return self._ended.fitted.losses | dict.fromkeys(objective.prior_factors, "prior")
 
     @property
     def power_curve(self) -> PowerCurve | None:
@@ -118,35 +150,36 @@ class Posterior:
 
     def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, Array]:
         """Draws of the latent and deterministic sites, draws first."""
-        return draw_sites(self._fitted, checked(rng_key), count(num_samples, "num_samples"), False)
+        return draw_sites(self._ended.fitted, checked(rng_key), count(num_samples, "num_samples"), False)
 
     def predict(self, rng_key: Array, *args: Any, num_samples: int = 1000, **kwargs: Any) -> dict[str, Array]:
         """Fresh draws of the observed and deterministic sites, for these arguments of the model."""
-        fitted, size = self._fitted, count(num_samples, "num_samples")
+        fitted, size = self._ended.fitted, count(num_samples, "num_samples")
         model, data = bind_model(fitted.program.model.fn, args, kwargs | self._static_kwargs)
-
-        def draws(data: Any, params: Any, key: Array) -> dict[str, Array]:
-            keys = streams(jax.random.split(key)[0], size)
-            return fitted.in_batches(
-                lambda key: predict_once(fitted.program, model.whole, data, params, key), keys
-            )
-
-        inputs = data, fitted.setting.params, checked(rng_key)
-        return compiled(draws, *inputs)(*inputs)
+        return predict(model, fitted.program.guide, data, fitted.setting.params, checked(rng_key), size)
 
     @cached_property
     def _summary(self) -> Any:
-        return summary_table(self._fitted)
+        return summary_table(self._ended.fitted)
 
     def summary(self) -> Any:
         """A data frame of each element's mean, sd and 90% interval, the same at every call."""
         return self._summary.copy()
 
-    def observation_weights(self) -> dict[str, np.ndarray]:
+    def observation_weights(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
         """For each observed site, each row's pull on the fit against that of a typical row.
 
         It is near 1 for a typical row and near 0 for one that the fit ignored. Masked rows hold NaN.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            The model's arguments for other rows than those of the fit.
         """
+        if args or kwargs:
+            other = on_other_rows(self._ended.fitted, args, kwargs | self._static_kwargs)
+            return {name: rows.weights for name, rows in site_rows(other).items()}
+        self._require_data()
         return {name: rows.weights.copy() for name, rows in self._rows.items()}
 
     def shares(self) -> Any:
@@ -259,6 +292,7 @@ class Posterior:
         return data_site(self._fitted, var_name, f"{what}()")
 
     def _require_own_objective(self, what: str) -> None:
+        self._require_data()
         if self._stock_loss is not None:
             raise GVIError(
                 f"{what}() needs a loss and a divergence, but this fit ran {self._stock_loss}. Use LogLoss()."
@@ -271,36 +305,80 @@ class Posterior:
 
         Beside the usual groups it has ``pointwise_loss``, ``observation_weights`` and ``adversary``.
         ``log_likelihood`` is the model's own, whatever the loss. ``az.loo`` reads it as if Bayes' rule had
-        made the draws, so a warning points to `loo` where it did not.
+        made the draws, so a warning points to `loo` where it did not. A posterior that was loaded, or fitted
+        to `Batches`, has only the group ``posterior``.
 
         Parameters
         ----------
         coords, dims
             As in ArviZ. By default axes are named after plates, and a pandas index labels the rows.
         """
+        if self._without_data:
+            draws = {
+                name: np.asarray(value)[None] for name, value in self.sample(rng_key, num_samples).items()
+            }
+            alone = groups.Dimensions(self._axes, coords, dims, {}).dataset(draws, ("chain", "draw"))
+            return to_arviz({"posterior": alone}, self._description | {"status": self.status})
         fitted = self._fitted
         drawn = groups.drawn_groups(fitted, checked(rng_key), count(num_samples, "num_samples"))
-        dimensions = groups.Dimensions(fitted.layout, coords, dims, self._indices)
+        dimensions = groups.Dimensions(self._axes, coords, dims, self._indices)
         datasets = groups.datasets(fitted, drawn, self._rows, dimensions)
         if self._stock_loss is None and fitted.layout.size and self.status != "diverged":
             datasets["adversary"] = self.adversary(rng_key).to_dataset()
         return to_arviz(datasets, self._description | {"status": self.status})
 
+    def save(self, path: PathLike) -> None:
+        """Write one file, atomically, with no pickle and none of the model's array arguments."""
+        page = self._page()
+        record = record_of(self._ended.fitted, self._guide, self._static_kwargs)
+        content = {
+            "record": record,
+            "status": self.status,
+            "notes": self.notes,
+            "estimators": self.estimators,
+            "losses": self.losses,
+            "state": Leaves(jax.tree.leaves(self.state)),
+            "loss_weights": self.loss_weights,
+            "observation_weights": None if self._without_data else self.observation_weights(),
+            "summary": table_of_sites(self._summary, record["sites"]),
+            "description": self._description,
+            "heading": page.heading,
+            "paragraphs": page.paragraphs,
+        }
+        write_archive(path, "posterior", content)
+
+    @staticmethod
+    def load(path: PathLike, model: Callable[..., Any], guide: Any = None) -> "Posterior":
+        """Read what `save` wrote. The result samples and predicts, but has no reports that need the data.
+
+        Parameters
+        ----------
+        model, guide
+            Those of the fit; a new autoguide will do. Others are refused.
+        """
+        from numpyro_gvi.loaded import LoadedPosterior
+
+        return LoadedPosterior(path, model, guide)
+
+    @property
+    def _axes(self) -> dict[str, Any]:
+        return self._ended.fitted.layout.axes
+
     @property
     def _description(self) -> dict[str, str]:
-        objective = self._fitted.objective
+        objective = self._ended.objective
         if self._stock_loss is not None:
             return {"loss": self._stock_loss, "divergence": "that of the ELBO"}
         return {"loss": objective.loss_text, "divergence": repr(objective.divergence)}
 
     def _page(self) -> text.Page:
-        fitted, described = self._fitted, self._description
+        fitted, described = self._ended.fitted, self._description
         heading = [
             f"Posterior: {self.status} after {int(np.isfinite(self.losses).sum()):,} steps{self._method}",
             f"Loss: {described['loss']}. Divergence: {described['divergence']}.",
         ]
         paragraphs = [f"Note: {note}" for note in self.notes] + text.choices_text(self._choices)
-        if not all(isinstance(loss, LogLoss) for loss in fitted.losses.values()):
+        if not self._without_data and not all(isinstance(loss, LogLoss) for loss in fitted.losses.values()):
             for name, rows in self._rows.items():
                 if np.nanmin(rows.weights, initial=1) != 1 or fitted.losses[name].redescends:
                     paragraphs.append(text.discounted_text(name, rows.weights, self._indices[name]))

@@ -44,12 +44,12 @@ class Sweep(Sequence[Posterior]):
         By position, why a fit was refused or did not converge. Those take no part in `sensitive`.
     """
 
-    def __init__(self, settings: list[Setting], results: list[Posterior | GVIError]) -> None:
+    def __init__(self, settings: list[Setting], results: list[Posterior | Exception]) -> None:
         self.settings = settings
         self._posteriors = [result if isinstance(result, Posterior) else None for result in results]
         self.statuses = [result.status if isinstance(result, Posterior) else "refused" for result in results]
         self.failures = {
-            place: " ".join(result.notes) if isinstance(result, Posterior) else str(result)
+            place: " ".join(result.notes) if isinstance(result, Posterior) else f"{type(result).__name__}: {result}"
             for place, result in enumerate(results)
             if self.statuses[place] != "converged"
         }
@@ -180,21 +180,26 @@ def run_sweep(
 
     for setting in settings:
         Objective(*setting)
-    results: list[Posterior | GVIError] = []
+    results: list[Posterior | Exception] = []
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always", GVIWarning)
         for setting in tqdm(settings, unit=" fits", disable=not progress_bar):
             try:
                 results.append(fit(*setting))
-            except GVIError as error:
+            except Exception as error:
+                # A user's own loss may fail in any way.
                 results.append(error)
-            if isinstance(results[-1], Posterior) and results[-1]._fit.outcome.status == "interrupted":
+            except KeyboardInterrupt:
+                if not results:
+                    raise
+                break
+            if isinstance(results[-1], Posterior) and results[-1]._ended.outcome.status == "interrupted":
                 break
     # The fits' statuses are told once, below. Anything else that was said is passed on, also once.
     for message in {str(each.message): each for each in heard}.values():
         if not str(message.message).startswith("The fit's status"):
             warnings.warn(message.message, stacklevel=3)
-    if isinstance(results[0], GVIError) and all(isinstance(result, GVIError) for result in results):
+    if isinstance(results[0], Exception) and all(isinstance(result, Exception) for result in results):
         raise results[0]
     sweep = Sweep(settings[: len(results)], results)
     if sweep.failures:

@@ -100,7 +100,7 @@ def test_run_is_a_loop_of_update_and_resumes_on_a_new_object(optim):
 
     gvi = build()
     whole, state, losses = gvi.run(KEY, 70, Y, progress_bar=False), gvi.init(KEY, Y), []
-    assert gvi.evaluate(state, Y) == pytest.approx(whole.losses[0], rel=1e-5)
+    assert gvi.evaluate(state, Y) == pytest.approx(float(whole.losses[0]), rel=1e-5)
     for _ in range(40):
         state, loss = gvi.update(state, Y)
         losses.append(loss)
@@ -122,7 +122,7 @@ def test_the_methods_work_under_jit_and_vmap():
     each = [final_mean(*case) for case in zip(keys, ys, betas, strict=True)]
     np.testing.assert_allclose(jax.jit(jax.vmap(final_mean))(keys, ys, betas), each, atol=0.02)
     gvi = GVI(normal_mean, guide, Adam(0.1), BetaLoss(0.3))
-    state, losses = jax.lax.scan(
+    _, losses = jax.lax.scan(
         lambda state, _: gvi.stable_update(state, Y), jax.jit(gvi.init)(KEY, Y), length=5
     )
     np.testing.assert_allclose(losses, gvi.run(KEY, 5, Y, progress_bar=False).losses, rtol=1e-5)
@@ -147,15 +147,17 @@ def test_update_in_a_python_loop_compiles_once():
     assert names == ["jit(update)"]
 
 
-def test_data_that_a_model_closes_over_is_never_stale():
+@pytest.mark.parametrize("how", ["closed over", "passed", "passed to NumPy"])
+def test_data_that_is_changed_in_place_is_never_stale(how):
     y = np.zeros(4)
-
-    def model():
-        normal_mean(y)
-
-    first = fit(model).summary().loc["mu", "mean"]
+    model, args = {
+        "closed over": (lambda: normal_mean(y), ()),
+        "passed": (normal_mean, (y,)),
+        "passed to NumPy": (lambda y: normal_mean(np.asarray(y)), (y,)),
+    }[how]
+    first = fit(model, *args).params["auto_loc"][0]
     y += 5
-    np.testing.assert_allclose([first, fit(model).summary().loc["mu", "mean"]], [0, 4], atol=0.02)
+    np.testing.assert_allclose([first, fit(model, *args).params["auto_loc"][0]], [0, 4], atol=0.02)
 
 
 def test_a_model_may_call_numpy_and_be_steered_by_its_arguments():
@@ -192,7 +194,7 @@ def test_particles_may_be_mapped_in_other_ways(how):
     def value(how):
         mapping = how if isinstance(how, bool) else lambda fn, keys: how(fn)(keys)
         elbo = GeneralizedELBO(BetaLoss(0.5), None, 4, mapping)
-        return jax.jit(lambda: elbo.loss(KEY, {"loc": 0.3, "scale": 0.5}, normal_mean, guide, Y))()
+        return float(jax.jit(lambda: elbo.loss(KEY, {"loc": 0.3, "scale": 0.5}, normal_mean, guide, Y))())
 
     assert value(how) == pytest.approx(value(True), rel=1e-6)
 

@@ -47,7 +47,7 @@ def test_predictions_are_fresh_draws_for_any_rows(phones):
     assert again.shape == (4000, 4) and again.std() == pytest.approx(1.2**0.5, rel=0.04)
     later = phones.predict(KEY, np.array([[1.0, 80.0]]), num_samples=4000)["y"]
     assert later.mean() == pytest.approx(
-        phones.summary()["mean"][:2] @ [1, 80], abs=4 * later.std() / 4000**0.5
+        phones.summary()["mean"][:2] @ [1, 80], abs=4 * float(later.std()) / 4000**0.5
     )
 
 

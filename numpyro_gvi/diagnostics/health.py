@@ -16,6 +16,7 @@ from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.tracing.data_checks import listed
 
 _SAFE = "KL() and Renyi(0.5) give a usable posterior."
+_FOR_TIES = "Give its scale a prior that keeps away from 0, model the rounding, or use LogLoss."
 
 
 class Finding(NamedTuple):
@@ -51,7 +52,7 @@ def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
     if loss.needs_density and not site.is_discrete and width == 1 and _rests_on_ties(rows):
         return Finding(
             f"The likelihood of {name!r} has collapsed onto tied values, where {loss!r} has no lower bound. "
-            "Give its scale a prior that keeps away from 0, model the rounding, or use LogLoss."
+            + _FOR_TIES
         )
     if ignored > weights.size / 2:
         return Finding(
@@ -73,15 +74,42 @@ def _rests_on_ties(rows: SiteRows) -> bool:
     return bool(np.median(rows.log_density[kept]) > -np.log(0.1 * step))
 
 
+def causes_of_failure(fitted: Fitted, rows: dict[str, SiteRows]) -> list[Finding]:
+    """What in the data or the objective may have driven a fit to a step that is not finite."""
+    found = []
+    for name, site in rows.items():
+        observed, loss = fitted.layout.observed[name], fitted.losses[name]
+        if loss.redescends and loss.needs_density and not observed.is_discrete and not observed.event_shape:
+            values = np.broadcast_to(site.values, observed.shape)
+            distinct, counts = np.unique(values, return_counts=True)
+            if counts.max() > max(1, values.size / 10):
+                found.append(
+                    f"{counts.max():,} of the {values.size:,} rows of {name!r} equal "
+                    f"{distinct[counts.argmax()]:g}, and {loss!r} has no lower bound where a scale collapses "
+                    f"onto tied values. {_FOR_TIES}"
+                )
+    if fitted.objective.divergence.needs_checks() and _has_collapsed(fitted):
+        found.append(
+            f"The posterior had collapsed nearly to a point, because {fitted.objective.divergence!r} charges "
+            f"too little for a narrow guide. {_SAFE}"
+        )
+    return list(map(Finding, found))
+
+
+def _has_collapsed(fitted: Fitted) -> bool:
+    mean, sd = (np.asarray(part) for part in _moments(fitted))
+    return bool(np.any(sd < 1e-4 * np.maximum(np.abs(mean), 1e-3)))
+
+
 @sized_jit()
-def _sd(fitted: Fitted) -> Array:
-    return moments(fitted.program, fitted.data, fitted.setting.params)[1]
+def _moments(fitted: Fitted) -> tuple[Array, Array]:
+    return moments(fitted.program, fitted.data, fitted.setting.params)
 
 
 def _vague_prior(fitted: Fitted, start_log_sd: np.ndarray, rows: dict[str, SiteRows]) -> Finding | None:
     if not start_log_sd.size or start_log_sd.size > 300:
         return None
-    widening = np.log(np.asarray(_sd(fitted), float)).mean() - start_log_sd.mean()
+    widening = np.log(np.asarray(_moments(fitted)[1], float)).mean() - start_log_sd.mean()
     if not widening > math.log(_WIDENING):
         return None
     return Finding(

@@ -1,6 +1,7 @@
 """How much each row counts in a fit."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.binding import bind
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.tracing.program import Noise
@@ -48,3 +51,15 @@ def site_rows(fitted: Fitted) -> dict[str, SiteRows]:
     return {
         name: SiteRows(*found[name]) for name in observed if name in found and not observed[name].is_factor
     }
+
+
+def on_other_rows(fitted: Fitted, args: Any, kwargs: dict[str, Any]) -> Fitted:
+    """The same posterior, with other arguments of its model."""
+    own = fitted.program
+    program, data = bind(own.model.fn, own.guide, fitted.objective, jnp.asarray(fixed_key()), args, kwargs)
+    whole = program.whole(data)
+    for name, latent in fitted.layout.latents.items():
+        other = whole.layout.latents.get(name)
+        if other is None or other.shape != latent.shape:
+            raise GVIError(f"Latent site {name!r} has another shape for these arguments than in the fit.")
+    return replace(fitted, program=whole, data=data)

@@ -13,6 +13,7 @@ from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data, Template
 from numpyro_gvi.tracing.autoguides import set_up
+from numpyro_gvi.tracing.closures import refresh_closures
 from numpyro_gvi.tracing.data_checks import check_data
 from numpyro_gvi.tracing.fingerprint import Recent
 from numpyro_gvi.tracing.model import BoundModel, first_reading
@@ -28,17 +29,24 @@ def bind(
     rng_key: Array,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    *,
+    blind: bool = False,
 ) -> tuple[Program, Data]:
-    """Bind the arguments and check the data. ``objective`` is None under a stock ELBO."""
+    """Bind the arguments and check the data.
+
+    ``objective`` is None under a stock ELBO. ``blind`` says that the data are stand-ins.
+    """
     for role, fn in (("model", model), ("guide", guide or model)):
         if not callable(fn) or isinstance(fn, type):
             raise GVIError(f"The {role} must be a function or a guide object, but it is {fn!r}.")
+
+    refresh_closures(model, guide)
 
     def with_guide(bound: BoundModel, guide: Callable[..., Any], data: Data) -> Program:
         plain = objective is None or all(
             isinstance(loss, LogLoss) for loss in objective.losses(bound.layout).values()
         )
-        set_up(guide, bound.template.fill(data), rng_key, ignore_data=not plain)
+        set_up(guide, bound.template.fill(data), rng_key, ignore_data=blind or not plain)
         return Program(bound, guide, data)
 
     def build(template: Template, data: Data) -> Program:

@@ -97,22 +97,7 @@ class Fitted:
         )
 
     def in_batches(self, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
-        """``vmap(fn)(inputs)``, in batches that bound the memory. ``mean`` averages the results."""
-        count = len(jax.tree.leaves(inputs)[0])
-        most = max(1, _BATCH_ELEMENTS // (self.layout.rows + self.layout.size))
-        size = max(size for size in range(1, min(count, most) + 1) if count % size == 0)
-        batches = jax.tree.map(lambda leaf: leaf.reshape(count // size, size, *leaf.shape[1:]), inputs)
-        if not mean:
-            stacked = jax.lax.map(jax.vmap(fn), batches)
-            return jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[2:]), stacked)
-
-        def add(total: Any, batch: Any) -> tuple[Any, None]:
-            return jax.tree.map(
-                lambda sofar, new: sofar + new.sum(0) / count, total, jax.vmap(fn)(batch)
-            ), None
-
-        shapes = jax.eval_shape(fn, jax.tree.map(lambda leaf: leaf[0], inputs))
-        return jax.lax.scan(add, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes), batches)[0]
+        return in_batches(self.layout, fn, inputs, mean)
 
     def over_draws(
         self,
@@ -128,6 +113,23 @@ class Fitted:
         return self.in_batches(lambda own: fn(Noise(own[0], own[1], {})), noise[:2], mean)
 
 
+def in_batches(layout: Layout, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
+    """``vmap(fn)(inputs)``, in batches that bound the memory. ``mean`` averages the results."""
+    count = len(jax.tree.leaves(inputs)[0])
+    most = max(1, _BATCH_ELEMENTS // (layout.rows + layout.size))
+    size = max(size for size in range(1, min(count, most) + 1) if count % size == 0)
+    batches = jax.tree.map(lambda leaf: leaf.reshape(count // size, size, *leaf.shape[1:]), inputs)
+    if not mean:
+        stacked = jax.lax.map(jax.vmap(fn), batches)
+        return jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[2:]), stacked)
+
+    def add(total: Any, batch: Any) -> tuple[Any, None]:
+        return jax.tree.map(lambda sofar, new: sofar + new.sum(0) / count, total, jax.vmap(fn)(batch)), None
+
+    shapes = jax.eval_shape(fn, jax.tree.map(lambda leaf: leaf[0], inputs))
+    return jax.lax.scan(add, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes), batches)[0]
+
+
 def element_labels(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}[{', '.join(map(str, index))}]" if shape else name for index in np.ndindex(shape)]
 
@@ -137,13 +139,20 @@ def _setting(stepper: Stepper, state: SVIState) -> Setting:
     return stepper.setting(state)
 
 
-@sized_jit(2, 3, repeated=True)
-def draw_sites(fitted: Fitted, rng_key: Array, count: int, paired: bool) -> dict[str, Array]:
-    """Draws of the latent and deterministic sites."""
+def draw_sites(
+    fitted: Fitted, rng_key: Array, count: int, paired: bool, names: tuple[str, ...] | None = None
+) -> dict[str, Array]:
+    """Draws of the named sites; by default, of the latent and deterministic ones."""
     layout = fitted.layout
     # A deterministic site may depend on a discrete latent, whose posterior the guide does not hold.
-    names = (*layout.latents, *(() if layout.discrete else layout.deterministic))
+    every = (*layout.latents, *(() if layout.discrete else layout.deterministic))
+    return _draw_sites(fitted, rng_key, count, paired, every if names is None else names)
 
+
+@sized_jit(2, 3, 4, repeated=True)
+def _draw_sites(
+    fitted: Fitted, rng_key: Array, count: int, paired: bool, names: tuple[str, ...]
+) -> dict[str, Array]:
     def draw(noise: Noise) -> dict[str, Array]:
         sites = fitted.program.run(fitted.data, fitted.setting.params, noise, sum_discrete=False).model.sites
         return {name: jnp.asarray(sites[name]["value"]) for name in names}

@@ -13,8 +13,9 @@ from numpyro.infer.svi import SVIState
 from tqdm.auto import tqdm
 
 from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.fitting.batches import Stacked, Stream
 from numpyro_gvi.fitting.monitor import reading
-from numpyro_gvi.fitting.stepper import Stepper, guarded_step
+from numpyro_gvi.fitting.stepper import OWN_RATE, Stepper, guarded_step
 from numpyro_gvi.keys import advance
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
@@ -33,7 +34,7 @@ class Chunk(NamedTuple):
     #: The steps that were taken; fewer than were asked for if one was not finite.
     steps: Any
     losses: Any
-    #: The sum of the iterates, less as many copies of the first state's, which keeps float32's digits.
+    #: The sum of the iterates since an origin, less as many copies of it, which keeps float32's digits.
     travel: Params
     #: A `Reading` for each block, if the loop is watched.
     readings: Any
@@ -45,12 +46,14 @@ def _chunk(
     watched: bool,
     state: SVIState,
     objective: Objective,
-    data: Data,
+    data: Data | Stacked,
     steps: Array,
     rate: Array,
     persist: Array,
+    origin: Params,
+    travel: Params,
 ) -> Chunk:
-    origin = stepper.raw_params(state)
+    reference = data.first if isinstance(data, Stacked) else data
     ahead = BLOCK * stepper.particles * stepper.program.pieces.noise_size <= _MOST_NOISE
 
     def run_block(carry: tuple[Chunk, Array]) -> tuple[Chunk, Array]:
@@ -64,7 +67,8 @@ def _chunk(
                 noise = jax.tree.map(lambda leaf: leaf[chunk.steps - first], noises)
             else:
                 noise = stepper.noise(objective, chunk.state.rng_key)
-            later, value = guarded_step(stepper, chunk.state, objective, data, noise, rate)
+            batch = data.at(chunk.steps) if isinstance(data, Stacked) else data
+            later, value = guarded_step(stepper, chunk.state, objective, batch, noise, rate)
             alive = persist | ~jnp.isnan(value)
             travel = chunk.travel
             if watched:
@@ -78,20 +82,24 @@ def _chunk(
         last = jnp.minimum(first + BLOCK, steps)
         chunk, alive = jax.lax.while_loop(lambda carry: carry[1] & (carry[0].steps < last), run_step, carry)
         if watched:
-            now = reading(stepper, chunk.state, data)
+            now = reading(stepper, chunk.state, reference)
             readings = jax.tree.map(lambda past, new: past.at[first // BLOCK].set(new), chunk.readings, now)
             chunk = chunk._replace(readings=readings)
         return chunk, alive
 
-    readings, travel = None, {}
+    readings = None
     if watched:
-        shapes = jax.eval_shape(partial(reading, stepper), state, data)
+        shapes = jax.eval_shape(partial(reading, stepper), state, reference)
         readings = jax.tree.map(lambda leaf: jnp.zeros((_BLOCKS_IN_A_CHUNK, *leaf.shape), leaf.dtype), shapes)
-        travel = jax.tree.map(jnp.zeros_like, origin)
     empty = Chunk(state, jnp.zeros((), int), jnp.full(BLOCK * _BLOCKS_IN_A_CHUNK, jnp.nan), travel, readings)
     return jax.lax.while_loop(
         lambda carry: carry[1] & (carry[0].steps < steps), run_block, (empty, jnp.array(True))
     )[0]
+
+
+@sized_jit(0)
+def _zeros(stepper: Stepper, like: Params) -> Params:
+    return jax.tree.map(lambda leaf: leaf - leaf, like)
 
 
 class Progress:
@@ -112,6 +120,9 @@ class Progress:
         # The first call's time is the compiler's.
         self._calls += 1
         affordable = int(len(losses) * _SECONDS_A_CHUNK / seconds) if self._calls > 1 else 2 * BLOCK
+        if jax.process_count() > 1:
+            # Processes must ask for the same chunks, and their clocks differ.
+            affordable = 8 * BLOCK
         self.steps = BLOCK * int(np.clip(affordable // BLOCK, 1, _BLOCKS_IN_A_CHUNK))
         if self.bar is not None:
             finite = losses[np.isfinite(losses)]
@@ -125,7 +136,7 @@ def chunks(
     stepper: Stepper,
     state: SVIState,
     objective: Objective,
-    data: Data,
+    data: Data | Stream,
     steps: int,
     progress: Progress,
     *,
@@ -133,15 +144,48 @@ def chunks(
     watched: bool = False,
     persist: bool = False,
 ) -> Iterator[Chunk]:
-    """Take ``steps`` steps, or stop at one that is not finite unless told to ``persist``."""
+    """Take ``steps`` steps, or stop at one that is not finite unless told to ``persist``.
+
+    No number depends on how the steps fall into chunks, which the clock decides.
+    """
+    origin = stepper.raw_params(state) if watched else {}
+    travel = _zeros(stepper, origin) if watched else {}
     while steps > 0:
         asked, began = min(steps, progress.steps), time.perf_counter()
-        chunk = _chunk(stepper, watched, state, objective, data, asked, rate, persist)
+        batches, asked = data.take(min(asked, BLOCK), BLOCK) if isinstance(data, Stream) else (data, asked)
+        if not asked:
+            return
+        chunk = _chunk(stepper, watched, state, objective, batches, asked, rate, persist, origin, travel)
         taken, losses, readings = jax.device_get((chunk.steps, chunk.losses, chunk.readings))
         readings = jax.tree.map(lambda leaf, blocks=taken // BLOCK: leaf[:blocks], readings)
         progress.record(losses[:taken], time.perf_counter() - began)
+        if isinstance(data, Stream) and isinstance(batches, Stacked) and taken < asked:
+            data.failed = batches.at(taken)
         yield Chunk(chunk.state, int(taken), losses[:taken], chunk.travel, readings)
-        state, steps = chunk.state, steps - asked if taken == asked else 0
+        state, travel, steps = chunk.state, chunk.travel, steps - asked if taken == asked else 0
+
+
+def run_steps(
+    stepper: Stepper,
+    state: SVIState,
+    objective: Objective,
+    data: Data,
+    steps: int,
+    progress_bar: bool,
+    persist: bool,
+) -> tuple[SVIState, np.ndarray, str]:
+    """The last state, the losses, and ``"done"``, ``"diverged"`` or ``"interrupted"``."""
+    history, taken, data = np.full(steps, np.nan, jnp.result_type(float)), 0, jax.device_put(data)
+    try:
+        with Progress(steps, progress_bar) as progress:
+            for chunk in chunks(
+                stepper, state, objective, data, steps, progress, rate=OWN_RATE, persist=persist
+            ):
+                state, history[taken : taken + chunk.steps] = chunk.state, chunk.losses
+                taken += chunk.steps
+    except KeyboardInterrupt:
+        return state, history, "interrupted"
+    return state, history, "done" if taken == steps else "diverged"
 
 
 def traced_run(
@@ -158,7 +202,7 @@ def traced_run(
 
     def run_chunk(carry: tuple[SVIState, Array], asked: Array) -> tuple[tuple[SVIState, Array], Array]:
         asked = jnp.where(carry[1], asked, 0)
-        chunk = _chunk(stepper, False, carry[0], objective, data, asked, rate, persist)
+        chunk = _chunk(stepper, False, carry[0], objective, data, asked, rate, persist, {}, {})
         return (chunk.state, carry[1] & (chunk.steps == asked)), chunk.losses
 
     sizes = np.minimum(steps - np.arange(0, steps, size), size)

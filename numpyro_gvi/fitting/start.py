@@ -205,11 +205,19 @@ def _candidates(search: _Search, own: Array | None) -> Array:
     return points if own is None else jnp.concatenate([own[search.free][None], points])
 
 
+def _repeats(points: Array, energies: Array) -> Array:
+    """Which candidates repeat an earlier one. Many do, and they would crowd out a rival minimum."""
+    near = jnp.abs(points[:, None] - points) <= 1e-3 * jnp.abs(points) + 1e-5 * jnp.abs(points).mean(0)
+    return jnp.tril(near.all(-1) & (jnp.abs(energies[:, None] - energies) < 0.01), -1).any(1)
+
+
 def _by_newton(search: _Search, own: Array | None) -> Start:
     points, always = _candidates(search, own), 1 if own is None else 2
     energies, units, _ = search.assess_all(points)
     if len(points) > _POLISHED:
-        chosen = jnp.argsort(energies.at[:always].set(-jnp.inf))[:_POLISHED]
+        chosen = jnp.argsort(
+            jnp.where(_repeats(points, energies), jnp.inf, energies).at[:always].set(-jnp.inf)
+        )[:_POLISHED]
         points, units = jax.tree.map(lambda leaf: leaf[chosen], (points, units))
     minima = jax.lax.map(lambda inputs: minimise(search.energy, at_rest(*inputs)), (points, units))
     energies, final_units, shares = search.assess_all(minima.point)

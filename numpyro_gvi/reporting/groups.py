@@ -85,17 +85,19 @@ def drawn_groups(fitted: Fitted, rng_key: Array, count: int) -> Groups:
 class Dimensions:
     """Names for the sites' axes, from the plates or from the user, and coordinates for them."""
 
-    def __init__(self, layout: Layout, coords: Any, dims: Any, indices: dict[str, np.ndarray | None]) -> None:
-        unknown = [name for name in dims or {} if name not in layout.axes]
+    def __init__(
+        self, site_axes: dict[str, Any], coords: Any, dims: Any, indices: dict[str, np.ndarray | None]
+    ) -> None:
+        unknown = [name for name in dims or {} if name not in site_axes]
         if unknown:
-            raise GVIError(f"dims names {unknown}, but the sites are {list(layout.axes)}.")
+            raise GVIError(f"dims names {unknown}, but the sites are {list(site_axes)}.")
         self.names = {}
-        for name, axes in layout.axes.items():
+        for name, axes in site_axes.items():
             given = list((dims or {}).get(name, ()))
             if len(given) > len(axes):
                 raise GVIError(f"dims gives {name!r} the axes {given}, but it has only {len(axes)}.")
             # A plate may not share its name with a variable or with ArviZ's own dimensions.
-            taken = {*layout.axes, "chain", "draw"}
+            taken = {*site_axes, "chain", "draw"}
             own = [
                 f"{name}_dim_{i}" if axis is None else axis + "_dim" * (axis in taken)
                 for i, axis in enumerate(axes)

@@ -27,6 +27,12 @@ def summary_table(fitted: Fitted) -> Any:
     return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), "5%": low, "95%": high}, index)
 
 
+def table_of_sites(summary: Any, sites: list[str]) -> dict[str, Any]:
+    """These sites' rows of a summary, as the arguments of a data frame."""
+    kept = summary[[label in sites or label.rpartition("[")[0] in sites for label in summary.index]]
+    return {"data": kept.to_numpy(), "index": list(kept.index), "columns": list(summary.columns)}
+
+
 def shares_table(fitted: Fitted, estimators: dict[str, str]) -> Any:
     import pandas as pd
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.sharding import automatic
 
 Data = tuple[Any, ...]
 
@@ -34,17 +35,17 @@ class Template:
         return None
 
 
-def _is_number_list(value: Any) -> bool:
+def is_number_list(value: Any) -> bool:
     if not isinstance(value, list | range) or not value:
         return False
-    return all(isinstance(item, int | float | np.number) or _is_number_list(item) for item in value)
+    return all(isinstance(item, int | float | np.number) or is_number_list(item) for item in value)
 
 
 def _is_table(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "__array__")
 
 
-def _as_array(value: Any) -> Any:
+def as_array(value: Any) -> Any:
     """A numeric NumPy array with NaN for missing entries, or ``value`` if it holds something else."""
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.filled(value.astype(float), np.nan) if np.ma.is_masked(value) else value.data
@@ -61,10 +62,12 @@ def _as_array(value: Any) -> Any:
 
 def _clean(leaf: Any, containers: bool) -> Any:
     if isinstance(leaf, jax.Array | np.generic):
-        return leaf
-    if _is_number_list(leaf) or _is_table(leaf):
-        return _as_array(leaf) if containers else leaf
-    return _as_array(leaf) if hasattr(leaf, "__array__") else leaf
+        return automatic(leaf)
+    if is_number_list(leaf) or _is_table(leaf):
+        return as_array(leaf) if containers else leaf
+    array = as_array(leaf) if hasattr(leaf, "__array__") else leaf
+    # JAX remembers a 64-bit array's conversion by its identity, and would miss a change in place.
+    return array.view() if isinstance(array, np.ndarray) else array
 
 
 def _is_traceable(leaf: Any) -> bool:
@@ -90,8 +93,8 @@ def readings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Te
     closed over. Lists and data frames become arrays only if the model fails on them as they are, because
     ``+`` and ``[...]`` would change their meaning.
     """
-    given, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_number_list)
-    has_containers = any(_is_number_list(leaf) or _is_table(leaf) for leaf in given)
+    given, treedef = jax.tree.flatten((args, kwargs), is_leaf=is_number_list)
+    has_containers = any(is_number_list(leaf) or _is_table(leaf) for leaf in given)
     for containers in (False, True) if has_containers else (False,):
         leaves = [_clean(leaf, containers) for leaf in given]
         holes = tuple(i for i, leaf in enumerate(leaves) if _is_traceable(leaf))
@@ -106,12 +109,17 @@ def readings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Te
 def row_labels(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[np.ndarray, np.ndarray]]:
     """The values and the index of each pandas or xarray column among the arguments."""
     columns = []
-    for leaf in jax.tree.leaves((args, kwargs), is_leaf=_is_number_list):
-        for column in [leaf[name] for name in leaf.columns] if _is_table(leaf) else [leaf]:
-            if hasattr(column, "get_index") and column.ndim == 1 and column.dims[0] in column.indexes:
+    for leaf in jax.tree.leaves((args, kwargs), is_leaf=is_number_list):
+        names = leaf.columns if _is_table(leaf) else getattr(leaf, "data_vars", None)
+        for column in [leaf] if names is None else [leaf[name] for name in names]:
+            if (
+                getattr(column, "ndim", 0) == 1
+                and hasattr(column, "get_index")
+                and column.dims[0] in column.indexes
+            ):
                 column = column.to_series()
             if hasattr(column, "iloc") and column.ndim == 1:
-                values = _as_array(column)
+                values = as_array(column)
                 if isinstance(values, np.ndarray):
                     index = column.index
                     columns.append((values, np.asarray(index.map(str) if index.nlevels > 1 else index)))

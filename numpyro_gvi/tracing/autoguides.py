@@ -1,5 +1,6 @@
 """What the package needs to know about NumPyro's autoguides."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -23,6 +24,16 @@ def autoguides_in(guide: Callable[..., Any]) -> Iterator[AutoGuide]:
         yield guide
         for part in guide if isinstance(guide, AutoGuideList) else ():
             yield from autoguides_in(part)
+
+
+def unused_copy(guide: Callable[..., Any]) -> Callable[..., Any]:
+    """The guide as it was before it saw any arguments."""
+    if not any(autoguides_in(guide)):
+        return guide
+    guide = copy.deepcopy(guide, {id(part.model): part.model for part in autoguides_in(guide)})
+    for part in autoguides_in(guide):
+        part.prototype_trace = None
+    return guide
 
 
 class _IgnoreData(Messenger):

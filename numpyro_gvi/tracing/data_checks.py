@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.pytree import is_traced
+from numpyro_gvi.sharding import replication
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.fingerprint import Recent
 from numpyro_gvi.tracing.model import BoundModel
@@ -47,8 +48,7 @@ def _by_row(flags: Array, observation: Observation, within_event: int) -> Array:
     return jnp.broadcast_to(flags & observation.mask, observation.shape)
 
 
-@partial(jax.jit, static_argnums=(0, 2))
-def _faults(model: BoundModel, data: Data, covariates: bool) -> dict[str, dict[str, Array]]:
+def _faults(model: BoundModel, covariates: bool, data: Data) -> dict[str, dict[str, Array]]:
     faults: dict[str, dict[str, Array]] = {}
     run = model.run(data, {}, jnp.asarray(fixed_key()), sum_discrete=False)
     for name, observation in run.observed_sites.items():
@@ -79,13 +79,16 @@ def check_data(model: BoundModel, data: Data) -> None:
     given = [*data, *model.template.leaves]
     if is_traced(given) or not isinstance(model.key[1], bytes):
         return
-    arrays = [
-        np.asarray(leaf) for leaf in given if isinstance(leaf, np.ndarray | jax.Array) and _is_float(leaf)
-    ]
-    has_gaps = not all(np.isfinite(array).all() for array in arrays)
+    arrays = [leaf for leaf in given if isinstance(leaf, np.ndarray | jax.Array) and _is_float(leaf)]
+    # No process sees all of a sharded array, and all must run the same check.
+    results = replication(data)
+    has_gaps = results is not None or not all(np.isfinite(np.asarray(array)).all() for array in arrays)
     # Compiled ahead of time, it gives concrete results even inside the trace of a stock SVI step.
-    whole, shapes = model.whole, str(model.data_shapes)
-    find = _CHECKS.get((whole.key, shapes, has_gaps), lambda: _faults.lower(whole, data, has_gaps).compile())
+    whole, shapes = model.whole, str((model.data_shapes, [getattr(leaf, "sharding", None) for leaf in data]))
+    jitted = jax.jit(
+        partial(_faults, whole, has_gaps), **({} if results is None else {"out_shardings": results})
+    )
+    find = _CHECKS.get((whole.key, shapes, has_gaps), lambda: jitted.lower(data).compile())
     faults = find(data)
     for name, kinds in jax.device_get(faults).items():
         for kind, message in _MESSAGES.items():
@@ -99,7 +102,7 @@ def _is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def _check_precision(array: np.ndarray) -> None:
+def _check_precision(array: Any) -> None:
     if array.dtype != np.float64 or jnp.result_type(float) == np.float64 or array.ndim == 0 or len(array) < 2:
         return
     sample = np.ma.masked_invalid(array[:: max(len(array) // 1000, 1)])

@@ -7,7 +7,8 @@ What it computes is: its jaxpr, with the constants in it.
 import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
+from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,15 @@ class Keyed:
 class Recent(Generic[T]):
     """A small cache by key that forgets its oldest entries."""
 
+    _all: ClassVar[WeakSet[Any]] = WeakSet()
+
+    @classmethod
+    def forget_all(cls) -> None:
+        for cache in cls._all:
+            cache._entries.clear()
+
     def __init__(self, size: int = 64) -> None:
+        self._all.add(self)
         self._size = size
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
 

@@ -120,8 +120,8 @@ def check_shapes(run: ModelRun) -> None:
         fn, shape = site["fn"], jnp.shape(jnp.asarray(site["value"]))
         if innermost(fn).support is None:
             raise GVIError(
-                f"The {type(innermost(fn)).__name__} at site {name!r} declares no support. Give its class one, "
-                "as in support = constraints.real."
+                f"The {type(innermost(fn)).__name__} at site {name!r} declares no support. Give its class "
+                "one, as in support = constraints.real."
             )
         rows = shape[: max(len(shape) - fn.event_dim, 0)]
         found = f"Site {name!r} observes data of shape {shape} under a likelihood of shape {fn.shape()}"

@@ -1,5 +1,6 @@
 """Fresh draws of a model's observed sites."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from numpyro_gvi.tracing.model_run import is_latent
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.plates import UseRows
 from numpyro_gvi.tracing.private import is_finished_scan_site
-from numpyro_gvi.tracing.program import Params, Program
+from numpyro_gvi.tracing.program import Params
 
 
 def replicate(observation: Observation, rng_key: Array) -> Array:
@@ -43,12 +44,14 @@ class _Redraw(Messenger):
                 )
 
 
-def predict_once(fitted: Program, model: BoundModel, data: Data, params: Params, rng_key: Array) -> Params:
+def predict_once(
+    guide: Callable[..., Any], model: BoundModel, data: Data, params: Params, rng_key: Array
+) -> Params:
     """One draw of all that ``model`` computes from the fitted guide's latents."""
     call = model.template.fill(data)
     rows = UseRows({plate.name: jnp.arange(plate.batch_size) for plate in model.plates})
-    guide = execute(fitted.guide, call, stream(rng_key, 0), handlers.substitute(data=params), rows)
-    latents = {name: site["value"] for name, site in guide.items() if is_latent(site)}
+    drawn = execute(guide, call, stream(rng_key, 0), handlers.substitute(data=params), rows)
+    latents = {name: site["value"] for name, site in drawn.items() if is_latent(site)}
     given = handlers.substitute(data=params | latents)
     sites = execute(model.fn, call, stream(rng_key, 1), _Redraw(), given, rows)
     wanted = (site for name, site in sites.items() if name not in latents)

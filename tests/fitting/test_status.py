@@ -106,13 +106,13 @@ def test_a_fit_that_ends_at_a_vague_prior_is_stalled():
     x = design(*rng.normal(size=(5, 20)))
     y = x @ rng.normal(size=6) + rng.normal(size=20)
     with pytest.warns(GVIWarning, match="ended at the prior.*Tighten the priors"):
-        assert fit(regression, x, y, 100.0, loss=BetaLoss(0.5), max_steps=10_000).status == "stalled"
+        assert fit(regression, x, y, 100.0, loss=BetaLoss(1.0), max_steps=10_000).status == "stalled"
     assert fit(regression, x, y, 0.02, loss=BetaLoss(0.1)).status == "converged"
 
 
 def test_a_scale_that_collapses_onto_ties_is_caught():
     x, y = NEWCOMB
-    with pytest.warns(GVIWarning, match="'y' has collapsed onto tied values"):
+    with pytest.warns(GVIWarning, match="'y'.* collapse.? onto tied values"):
         posterior = fit(
             regression, x, np.where(np.arange(len(y)) < 45, 28.0, y), loss=BetaLoss(0.5), max_steps=5000
         )

@@ -1,0 +1,1 @@
+"""A posterior without its training data, as a file holds it."""

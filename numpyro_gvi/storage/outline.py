@@ -1,0 +1,98 @@
+"""A model's arguments with the arrays' values left out: enough to run most models for their latents."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jax import Array
+
+from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.binding import bind
+from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.tracing.arguments import Data, as_array, is_number_list
+from numpyro_gvi.tracing.autoguides import unused_copy
+from numpyro_gvi.tracing.model_run import ModelRun
+from numpyro_gvi.tracing.program import Params, Program
+from numpyro_gvi.tracing.wrappers import innermost
+
+# Loading fills the arrays with ones, so a file may not ask for more of them than this.
+_MOST_NUMBERS = 2**27
+
+#: ``["value", scalar]``, ``["array", shape, dtype]``, or a container's name and its outlined items.
+Outline = list[Any]
+
+
+def is_scalar(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
+
+
+def outline_of(value: Any) -> Outline:
+    """Raises `GVIError` for an object that only a pickle could hold."""
+    if is_scalar(value) or (isinstance(value, np.ndarray | jax.Array) and not value.ndim):
+        return ["value", value]
+    if is_number_list(value):
+        value = as_array(value)
+    if isinstance(value, np.ndarray | jax.Array) and value.dtype.kind in "biuf":
+        return ["array", list(value.shape), value.dtype.name]
+    if type(value) is dict and all(map(is_scalar, value)):
+        return ["dict", {key: outline_of(item) for key, item in value.items()}]
+    if type(value) in (list, tuple):
+        return [type(value).__name__, list(map(outline_of, value))]
+    raise GVIError(f"an argument is a {type(value).__name__}")
+
+
+def _filled(outline: Outline, sizes: list[int]) -> Any:
+    match outline:
+        case ["array", shape, dtype]:
+            sizes.append(math.prod(shape))
+            if sum(sizes) > _MOST_NUMBERS or np.dtype(dtype).kind not in "biuf":
+                raise GVIError(f"The file claims an argument of shape {tuple(shape)}, which is too large.")
+            return np.ones(shape, dtype)
+        case ["dict", items]:
+            return {key: _filled(item, sizes) for key, item in items.items()}
+        case ["list", items]:
+            return [_filled(item, sizes) for item in items]
+        case ["tuple", items]:
+            return tuple(_filled(item, sizes) for item in items)
+    return outline[1]
+
+
+def bind_outline(
+    model: Callable[..., Any], guide: Callable[..., Any] | None, outline: Outline
+) -> tuple[Program, Data]:
+    """The model and the guide, on arrays of ones."""
+    args, kwargs = _filled(outline, [])
+    with numpyro.validation_enabled(False):
+        guide = None if guide is None else unused_copy(guide)
+        return bind(model, guide, None, jnp.asarray(fixed_key()), args, kwargs, blind=True)
+
+
+def families(run: ModelRun) -> dict[str, str]:
+    """The name of each sample site's distribution, whatever its parameterisation."""
+    names = {
+        k: type(innermost(site["fn"])).__name__ for k, site in run.sites.items() if site["type"] == "sample"
+    }
+    return {site: name.removesuffix("Probs").removesuffix("Logits") for site, name in names.items()}
+
+
+@sized_jit(0)
+def probe(program: Program, data: Data, params: Params) -> dict[str, Array]:
+    """Each site's mean log-density at one fixed point: what tells apart models of the same sites."""
+    layout, found = program.layout, {}
+    point = layout.unpack(0.5 * jnp.sin(1.0 + jnp.arange(layout.size)))
+    rows = {plate.name: jnp.arange(plate.batch_size) for plate in layout.plates}
+    run = program.model.run(
+        data, params, jnp.asarray(fixed_key()), unconstrained=point, rows=rows, sum_discrete=False
+    )
+    # Discrete latents are drawn, and a later JAX may draw others.
+    for name in layout.latents if layout.discrete else (*layout.latents, *layout.observed):
+        try:
+            found[name] = jnp.mean(run.sites[name]["fn"].log_prob(jnp.asarray(run.sites[name]["value"])))
+        except NotImplementedError:
+            continue
+    return found

@@ -1,0 +1,132 @@
+"""Draws from a record, with the user's model and guide."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+
+from numpyro_gvi.archive import Leaves
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.binding import bind
+from numpyro_gvi.fitting.fitted import Fitted, draw_sites
+from numpyro_gvi.fitting.predicting import predict
+from numpyro_gvi.guides.default import DefaultGuide
+from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.objective import GeneralizedELBO, Setting
+from numpyro_gvi.storage.outline import bind_outline, families, probe
+from numpyro_gvi.storage.record import guide_kind
+from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.autoguides import autoguides_in
+from numpyro_gvi.tracing.model import BoundModel, bind_model
+from numpyro_gvi.tracing.program import Params, Program
+
+_WRONG = "This is not the model and guide that were fitted:"
+
+
+class Restored:
+    """A `record_of` a fit, checked against a model and a guide."""
+
+    def __init__(self, record: dict[str, Any], model: Callable[..., Any], guide: Any) -> None:
+        guide = None if isinstance(guide, DefaultGuide) else guide
+        if not callable(model):
+            raise GVIError(f"The model must be a function, not a {type(model).__name__}.")
+        saved, given = record["guide"], guide_kind(guide)
+        # A function may have been renamed, but an autoguide's class says what its parameters mean.
+        if saved != given and (None in (saved, given) or any(autoguides_in(guide))):
+            raise GVIError(
+                f"{_WRONG} the fit had {'no guide' if saved is None else f'the guide {saved}'}, and load was "
+                f"given {given or 'none'}."
+            )
+        self._record, self._model, self._guide = record, model, guide
+        self.values: Params = record["values"]
+        self._fitted: Fitted | None = None
+        if record["outline"] is not None:
+            self._restore(*self._on_ones())
+
+    def _on_ones(self) -> tuple[Program, Data]:
+        try:
+            return bind_outline(self._model, self._guide, self._record["outline"])
+        except GVIError:
+            raise
+        except Exception as error:
+            raise GVIError(
+                f"{_WRONG} it fails on arguments like those of the fit, with {error!r}."
+            ) from error
+
+    def _restore(self, program: Program, data: Data) -> None:
+        self._check_sites(program.model, all_latents=True)
+        self._conform(program)
+        for name, found in probe(program, data, self.values).items():
+            saved = self._record["probe"].get(name, np.nan)
+            if np.isfinite([found, saved]).all() and not np.isclose(found, saved, 1e-3, 1e-3):
+                raise GVIError(f"{_WRONG} the distribution at {name!r} has other parameters.")
+        if self._record["draws"] is None:
+            setting = Setting(self.values, {}, {}, 0)
+            self._fitted = Fitted(program.whole(data), GeneralizedELBO().objective, data, setting)
+
+    def _conform(self, program: Program) -> None:
+        """Give the saved values the structures and dtypes that this model and guide use."""
+        wanted = program.param_shapes | program.mutable_shapes
+        if set(wanted) != set(self.values):
+            raise GVIError(f"{_WRONG} its parameters are {list(wanted)}, not {list(self.values)}.")
+        conformed = {}
+        for name, value in self.values.items():
+            parts = [leaf.arrays if isinstance(leaf, Leaves) else leaf for leaf in jax.tree.leaves(value)]
+            conformed[name] = Leaves(jax.tree.leaves(parts)).like(wanted[name], f"The parameter {name!r}")
+        self.values = jax.device_put(conformed)
+
+    def _check_sites(self, model: BoundModel, all_latents: bool = False) -> None:
+        found, saved = {}, self._record["families"]
+        jax.eval_shape(
+            lambda data: found.update(families(model.run(data, {}, fixed_key(), sum_discrete=False))),
+            model.data_shapes,
+        )
+        # For a prediction, new units may have sites of their own.
+        for name in (*saved, *found) if all_latents else self._record["latents"]:
+            if name not in saved or name not in found:
+                raise GVIError(f"{_WRONG} its sites are {list(found)}, not {list(saved)}.")
+        for name in saved:
+            if found.get(name, saved[name]) != saved[name]:
+                raise GVIError(f"{_WRONG} {name!r} is a {found[name]}, not a {saved[name]}.")
+
+    def sample(self, rng_key: Array, count: int) -> dict[str, Array]:
+        if self._fitted is not None:
+            return draw_sites(self._fitted, rng_key, count, False, tuple(self._record["sites"]))
+        if count > self._held:
+            raise GVIError(
+                f"This posterior depends on the model's arguments, so its file holds {self._held:,} draws in "
+                "their place. Ask for no more than that."
+            )
+        chosen = np.asarray(jax.random.permutation(rng_key, self._held)[:count])
+        return {name: jnp.asarray(values[chosen]) for name, values in self._record["draws"].items()}
+
+    @property
+    def _held(self) -> int:
+        return min(map(len, self._record["draws"].values()), default=0)
+
+    def _held_draw(self, *args: Any, **kwargs: Any) -> None:
+        """A guide that picks one of the file's draws."""
+        chosen = jax.random.randint(numpyro.prng_key(), (), 0, self._held)
+        for name in self._record["latents"]:
+            value = jnp.asarray(self._record["draws"][name])[chosen]
+            numpyro.sample(name, dist.Delta(value, event_dim=value.ndim))
+
+    def predict(self, rng_key: Array, args: Any, kwargs: dict[str, Any], count: int) -> dict[str, Array]:
+        missing = [name for name in self._record["omitted_kwargs"] if name not in kwargs]
+        if missing:
+            raise GVIError(f"GVI was given {missing}, which a file does not hold. Pass them to predict.")
+        kwargs = kwargs | self._record["static_kwargs"]
+        model, data = bind_model(self._model, args, kwargs)
+        self._check_sites(model)
+        if any(isinstance(leaf, Leaves) for leaf in jax.tree.leaves(self.values)):
+            self._conform(bind(self._model, self._guide, None, rng_key, args, kwargs, blind=True)[0])
+        if self._fitted is not None:
+            guide = self._fitted.program.guide
+        else:
+            guide = self._held_draw if self._guide is None or any(autoguides_in(self._guide)) else self._guide
+        return predict(model, guide, data, self.values, rng_key, count)

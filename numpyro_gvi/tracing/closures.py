@@ -1,0 +1,69 @@
+"""NumPy arrays that a model reads from outside its arguments, and that were changed in place.
+
+JAX reuses a 64-bit array's 32-bit copy for as long as a compiled program holds that copy, and ours are kept.
+"""
+
+import gc
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.primitives import Messenger
+
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.tracing.fingerprint import Recent
+
+_DEPTH, _MOST_ITEMS = 5, 100
+_LIBRARIES = ("jax", "numpy", "numpyro", "numpyro_gvi", "flax", "equinox", "pandas", "builtins")
+
+
+def _held_by(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Messenger):
+        return {"fn": value.fn}
+    if isinstance(value, partial):
+        return {"func": value.func, **dict(enumerate(value.args)), **value.keywords}
+    if inspect.ismethod(value):
+        return {"self": value.__self__, "func": value.__func__}
+    if isinstance(value, dict | list | tuple):
+        return (
+            {} if len(value) > _MOST_ITEMS else dict(value if isinstance(value, dict) else enumerate(value))
+        )
+    owner = value if inspect.isfunction(value) else type(value)
+    if str(owner.__module__).partition(".")[0] in _LIBRARIES:
+        return {}
+    if not inspect.isfunction(value):
+        return getattr(value, "__dict__", {})
+    try:
+        found = inspect.getclosurevars(value)
+    except ValueError:  # A variable that it closes over has no value yet.
+        return {}
+    return {**found.globals, **found.nonlocals, "defaults": value.__defaults__}
+
+
+def _stale(name: Any, value: Any, depth: int = _DEPTH) -> Iterator[str]:
+    if type(value) is np.ndarray:
+        if value.dtype.kind in "iuf" and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
+            seen = np.asarray(jax.device_put(value))
+            if not np.array_equal(seen, np.asarray(jax.device_put(value.view())), equal_nan=True):
+                yield str(name)
+    elif depth:
+        for item in _held_by(value).items():
+            yield from _stale(*item, depth - 1)
+
+
+def refresh_closures(*functions: Any) -> None:
+    """Make JAX read these functions' arrays anew if it would not, or else refuse."""
+    with jax.ensure_compile_time_eval():
+        if not any(_stale("", functions)):
+            return
+        Recent.forget_all()
+        jax.clear_caches()
+        gc.collect()
+        for name in _stale("", functions):
+            raise GVIError(
+                f"The array {name!r} was changed in place, and JAX still holds its old values. Pass it to "
+                "the model as an argument, or replace it by a copy."
+            )

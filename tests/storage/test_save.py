@@ -1,0 +1,255 @@
+"""A saved posterior samples and predicts without its data, and a bad file is refused with the cause."""
+
+import io
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+
+from numpyro_gvi import GVI, BetaLoss, GVIError, Posterior
+from tests import zoo
+from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
+
+X, CALLS = PHONES
+VERSION_1 = Path(__file__).with_name("version_1.gvi")
+
+
+@pytest.fixture(scope="module")
+def phones():
+    return fit(regression, X, CALLS, loss=BetaLoss(0.5))
+
+
+@pytest.fixture(scope="module")
+def file(phones, tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "phones.gvi"
+    phones.save(path)
+    return path
+
+
+def reloaded(posterior, tmp_path, model, guide=None):
+    posterior.save(tmp_path / "fit.gvi")
+    return Posterior.load(tmp_path / "fit.gvi", model, guide)
+
+
+def assert_same(found, wanted):
+    assert found.keys() == wanted.keys()
+    for name in wanted:
+        np.testing.assert_allclose(found[name], wanted[name], rtol=1e-4, atol=1e-5)
+
+
+def test_a_loaded_posterior_gives_the_same_numbers(phones, file):
+    loaded = Posterior.load(file, regression)
+    assert str(loaded) == str(phones) and loaded.estimators == phones.estimators
+    pd.testing.assert_frame_equal(loaded.summary(), phones.summary())
+    np.testing.assert_array_equal(loaded.losses, phones.losses)
+    for part in (
+        lambda one: one.params,
+        lambda one: one.loss_weights,
+        lambda one: one.observation_weights(),
+        lambda one: one.sample(KEY, 4000),
+        lambda one: one.predict(KEY, X[:3], num_samples=10),
+    ):
+        assert_same(part(loaded), part(phones))
+    assert loaded.to_inference_data(KEY, 4000)["posterior"]["b"].shape == (1, 4000, 2)
+    with pytest.raises(GVIError, match="holds no training data"):
+        loaded.adversary(KEY)
+
+
+def test_the_file_holds_no_data(file):
+    for array in (X, CALLS):
+        for dtype in (np.float32, np.float64):
+            assert array.astype(dtype).tobytes() not in file.read_bytes()
+
+
+def test_a_new_process_samples_and_predicts(phones, file):
+    script = (
+        "import sys; from numpyro_gvi import Posterior; from tests.models import *\n"
+        "loaded = Posterior.load(sys.argv[1], regression)\n"
+        "print(loaded.sample(KEY, 4000)['sigma'].mean(), loaded.predict(KEY, PHONES[0][:3], "
+        "num_samples=10)['y'].mean())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, file], cwd=Path(__file__).parents[2])
+    wanted = phones.sample(KEY, 4000)["sigma"].mean(), phones.predict(KEY, X[:3], num_samples=10)["y"].mean()
+    np.testing.assert_allclose(np.array(printed.split(), float), wanted, rtol=1e-4)
+
+
+def test_a_fit_goes_on_from_a_loaded_state(phones, file):
+    found, wanted = (
+        fit(regression, X, CALLS, loss=BetaLoss(0.5), init_state=one.state)
+        for one in (Posterior.load(file, regression), phones)
+    )
+    np.testing.assert_array_equal(found.losses, wanted.losses)
+    with pytest.raises(GVIError, match="init_state was saved from another model"):
+        fit(normal_mean, Y, init_state=Posterior.load(file, regression).state)
+
+
+def test_the_first_version_of_the_format_opens(precision):
+    """The file is a fit of `normal_mean` to `Y`. It is never to be written again."""
+    loaded = Posterior.load(VERSION_1, normal_mean)
+    assert loaded.status == "converged" and loaded.observation_weights()["y"].shape == (4,)
+    np.testing.assert_allclose(loaded.summary().loc["mu", ["mean", "sd"]], [0.04, 0.2**0.5], atol=0.01)
+    np.testing.assert_allclose(loaded.sample(KEY, 4000)["mu"].std(), 0.2**0.5, rtol=0.05)
+    np.testing.assert_allclose(loaded.predict(KEY, Y, num_samples=4000)["y"].std(), 1.2**0.5, rtol=0.04)
+    assert fit(normal_mean, Y, init_state=loaded.state).params["auto_loc"][0] == pytest.approx(0.04, abs=0.01)
+
+
+def test_a_new_autoguide_will_do_but_not_another(tmp_path):
+    posterior = fit(normal_mean, Y, guide=AutoNormal(normal_mean))
+    loaded = reloaded(posterior, tmp_path, normal_mean, AutoNormal(normal_mean))
+    assert_same(loaded.sample(KEY, 4), posterior.sample(KEY, 4))
+    for guide, given in ((None, "none"), (AutoMultivariateNormal(normal_mean), "AutoMultivariateNormal")):
+        with pytest.raises(GVIError, match=f"had the guide AutoNormal, and load was given {given}"):
+            Posterior.load(tmp_path / "fit.gvi", normal_mean, guide)
+
+
+def grouped(table):
+    group = np.asarray(table["group"])
+    mu = numpyro.sample("mu", dist.Normal(0, 1).expand([len(np.unique(group))]))
+    numpyro.sample("y", dist.Normal(mu[group], 1), obs=np.asarray(table["y"]))
+
+
+@pytest.mark.parametrize("held", [dict, pd.DataFrame])
+def test_latents_that_depend_on_the_data_are_kept_as_draws(held, tmp_path):
+    table = held({"group": np.array([0, 0, 1, 1]), "y": np.array([2.0, 4, 6, 8])})
+    loaded = reloaded(fit(grouped, table), tmp_path, grouped)
+    np.testing.assert_allclose(loaded.sample(KEY, 4000)["mu"].mean(0), [2, 14 / 3], atol=0.04)
+    predicted = loaded.predict(KEY, table, num_samples=4000)["y"]
+    np.testing.assert_allclose([predicted[:, 3].mean(), predicted[:, 3].var()], [14 / 3, 4 / 3], atol=0.1)
+    with pytest.raises(GVIError, match="holds 10,000 draws"):
+        loaded.sample(KEY, 10**5)
+    with pytest.raises(GVIError, match="not the model"):
+        Posterior.load(tmp_path / "fit.gvi", lambda table: numpyro.sample("z", dist.Normal())).predict(
+            KEY, table
+        )
+
+
+def test_deterministic_sites_and_keywords_that_need_the_data_are_left_out(tmp_path):
+    def model(y, offset, width):
+        mu = numpyro.sample("mu", dist.Normal(0, width))
+        numpyro.deterministic("twice", 2 * mu)
+        numpyro.sample("y", dist.Normal(numpyro.deterministic("mean", mu + offset), 1), obs=y)
+
+    posterior = GVI(model, offset=Y, width=2).fit(KEY, Y, progress_bar=False)
+    loaded = reloaded(posterior, tmp_path, model)
+    assert set(loaded.sample(KEY, 4)) == set(loaded.summary().index) == {"mu", "twice"}
+    with pytest.raises(GVIError, match=r"\['offset'\].*Pass them to predict"):
+        loaded.predict(KEY, None)
+    assert_same(
+        loaded.predict(KEY, None, offset=Y, num_samples=4), posterior.predict(KEY, None, num_samples=4)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [zoo.reparameterised, zoo.random_walk, zoo.dependent_support, zoo.imputed, zoo.local_and_global,
+     zoo.flax_with_state, zoo.equinox_with_state],
+)  # fmt: skip
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.GVIWarning")
+def test_every_kind_of_model_comes_back(model, tmp_path):
+    posterior = fit(model, max_steps=256)
+    loaded = reloaded(posterior, tmp_path, model)
+    assert_same(loaded.sample(KEY, 4), posterior.sample(KEY, 4))
+    assert jax.tree.structure(loaded.params) == jax.tree.structure(posterior.params)
+
+
+def changed_regression(family=dist.Normal, link=lambda mean: mean, extra=0):
+    def model(x, y=None, unit=1.0):
+        b = numpyro.sample("b", dist.Normal(0, 100).expand([2 + extra]).to_event(1))
+        sigma = numpyro.sample("sigma", dist.HalfNormal(50))
+        numpyro.sample("y", family(link(x @ b[:2]), sigma), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (normal_mean, "fails on arguments like those of the fit"),
+        (lambda x, y: normal_mean(y), "its sites are"),
+        (changed_regression(family=dist.Laplace), "'y' is a Laplace, not a Normal"),
+        (changed_regression(link=jax.numpy.exp), "at 'y' has other parameters"),
+        (changed_regression(extra=1), "another model.*shapes differ"),
+    ],
+)
+def test_the_wrong_model_is_refused(file, model, message):
+    with pytest.raises(GVIError, match=message):
+        Posterior.load(file, model)
+
+
+def rewritten(file, changes, compression=zipfile.ZIP_STORED):
+    result = io.BytesIO()
+    with zipfile.ZipFile(file) as old, zipfile.ZipFile(result, "w", compression) as new:
+        for name in old.namelist():
+            new.writestr(name, changes.get(name, bytes)(old.read(name)))
+    return result.getvalue()
+
+
+def with_index(**changes):
+    return lambda file: rewritten(file, {"index.json": lambda text: json.dumps(json.loads(text) | changes)})
+
+
+def header(**fields):
+    def replace(_):
+        result = io.BytesIO()
+        np.lib.format.write_array_header_1_0(result, {"fortran_order": False} | fields)
+        return result.getvalue() + bytes(8)
+
+    return lambda file: rewritten(file, {"0.npy": replace})
+
+
+def flipped(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    return content
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda file: b"", "truncated"),
+        (lambda file: file.read_bytes()[:-100], "truncated"),
+        (flipped, "damaged"),
+        (with_index(version=2), "version 2.*Upgrade"),
+        (with_index(format="other"), "did not write it"),
+        (with_index(kind="checkpoint"), "holds a checkpoint"),
+        (header(descr="<f4", shape=(10**13,)), "larger than the file"),
+        (header(descr="|O", shape=(1,)), "pickle"),
+        (
+            lambda file: rewritten(file, {"0.npy": lambda _: bytes(10**7)}, zipfile.ZIP_DEFLATED),
+            "claims to hold",
+        ),
+        (
+            lambda file: rewritten(
+                file, {"index.json": lambda text: text.replace(b"[24, 2]", b"[24000000000, 2]")}
+            ),
+            "too large",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_the_cause(file, tmp_path, damage, message):
+    (tmp_path / "bad.gvi").write_bytes(damage(file))
+    with pytest.raises(GVIError, match=message):
+        Posterior.load(tmp_path / "bad.gvi", regression)
+
+
+def test_a_write_that_fails_leaves_the_old_file(phones, tmp_path, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(28, "No space left on device")
+
+    path = tmp_path / "fit.gvi"
+    path.write_text("old")
+    monkeypatch.setattr(np.lib.format, "write_array", full)
+    with pytest.raises(OSError, match=r"No space left.*fit\.gvi"):
+        phones.save(path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
