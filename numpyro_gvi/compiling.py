@@ -38,8 +38,7 @@ def sized_jit(*static_argnums: int, repeated: bool = False) -> Callable[[Callabl
         @cache
         def jitted(level: int | None, results: Any = None) -> Any:
             options = None if level is None else _options(level)
-            placed = {} if results is None else {"out_shardings": results}
-            return jax.jit(fn, static_argnums=static_argnums, compiler_options=options, **placed)
+            return jax.jit(fn, static_argnums=static_argnums, compiler_options=options, out_shardings=results)
 
         @wraps(fn)
         def call(*args: Any) -> Any:

@@ -32,7 +32,7 @@ from numpyro_gvi.fitting.initial_state import initial_state
 from numpyro_gvi.fitting.loop import run_steps, traced_run
 from numpyro_gvi.fitting.refit import Fit
 from numpyro_gvi.fitting.settled import has_settled
-from numpyro_gvi.fitting.stepper import OWN_RATE, RESERVED, Stepper, Tracker
+from numpyro_gvi.fitting.stepper import RESERVED, Stepper, Tracker
 from numpyro_gvi.fitting.stock import run_stock
 from numpyro_gvi.fitting.streaming import scaled_model, with_stream
 from numpyro_gvi.keys import checked
@@ -250,7 +250,7 @@ class GVI(SVI):
         else:
             state = _resumed(init_state, stepper, objective, data)
         if is_traced((state, data, objective)):
-            state, losses = traced_run(stepper, state, objective, data, steps, OWN_RATE, stable_update)
+            state, losses = traced_run(stepper, state, objective, data, steps, stable_update)
             return SVIRunResult(self.get_params(state), state, losses)
         state, history, ending = run_steps(
             stepper, state, objective, data, steps, progress_bar, stable_update

@@ -1,6 +1,7 @@
 """The objective: the expected loss plus a divergence from the prior."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -218,8 +219,18 @@ class Objective(Node):
             objective.terms(program, data, Setting(params, None, {}, 0), noise, key, observe=observe)
 
         shapes = program.param_shapes | program.mutable_shapes
-        jax.eval_shape(lay_out, self, program.model.data_shapes, shapes, fixed_key())
-        return plan
+        inputs = program.model.data_shapes, shapes, fixed_key()
+        try:
+            jax.eval_shape(lay_out, self, *inputs)
+        except GVIError as error:
+            if "<traced>" not in str(error):
+                raise
+            refusal = error
+        else:
+            return plan
+        # Closed over, the objective's numbers appear in the message.
+        jax.eval_shape(partial(lay_out, self), *inputs)
+        raise refusal
 
     def check_sites(self, layout: Layout) -> None:
         if not layout.observed:

@@ -8,6 +8,7 @@ from jax import Array
 
 from numpyro_gvi.divergences.base import Divergence, Estimate
 from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.divergences.mixture_proposal import mixture_renyi
 from numpyro_gvi.divergences.proposal import log_integral_by_proposal
 from numpyro_gvi.divergences.quadrature import Integrand, log_integral, q_bulk
 from numpyro_gvi.divergences.requirements import (
@@ -87,6 +88,8 @@ class Renyi(Divergence):
         )
         if gaussians and not too_wide:
             return Estimate.of(pair, gaussian_renyi(*gaussians, alpha), "closed form")
+        if self._above_one and (of_mixture := mixture_renyi(pair, alpha)) is not None:
+            return Estimate.of(pair, of_mixture, "importance sampling from tilted components")
         if pair.factorised:
 
             def by_coordinate(point: Array) -> Array:

@@ -50,7 +50,7 @@ def converge(
                 asked, origin, done = min(course.next_round, max_steps - course.taken), state, []
                 in_round = course.taken
                 for chunk in chunks(
-                    stepper, state, objective, data, asked, progress, rate=course.rate, watched=True
+                    stepper, state, objective, data, asked, progress, rate=course.rate
                 ):
                     state, course.losses = chunk.state, np.concatenate([course.losses, chunk.losses])
                     done.append(chunk)

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.batches import Stacked, Stream
 from numpyro_gvi.fitting.monitor import reading
-from numpyro_gvi.fitting.stepper import OWN_RATE, Stepper, guarded_step
+from numpyro_gvi.fitting.stepper import Stepper, guarded_step, is_finite
 from numpyro_gvi.keys import advance
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
@@ -38,21 +38,25 @@ class Chunk(NamedTuple):
     travel: Params
     #: A `Reading` for each block, if the loop is watched.
     readings: Any
+    #: Whether all went well. If not, and the steps were not guarded, the rest means nothing.
+    finite: Any = True
 
 
-@sized_jit(0, 1, repeated=True)
+@sized_jit(0, 1, 2, repeated=True)
 def _chunk(
     stepper: Stepper,
     watched: bool,
+    guarded: bool,
     state: SVIState,
     objective: Objective,
     data: Data | Stacked,
     steps: Array,
-    rate: Array,
+    rate: Array | None,
     persist: Array,
     origin: Params,
     travel: Params,
 ) -> Chunk:
+    step = partial(guarded_step, stepper) if guarded else stepper.step
     reference = data.first if isinstance(data, Stacked) else data
     ahead = BLOCK * stepper.particles * stepper.program.pieces.noise_size <= _MOST_NOISE
 
@@ -68,8 +72,8 @@ def _chunk(
             else:
                 noise = stepper.noise(objective, chunk.state.rng_key)
             batch = data.at(chunk.steps) if isinstance(data, Stacked) else data
-            later, value = guarded_step(stepper, chunk.state, objective, batch, noise, rate)
-            alive = persist | ~jnp.isnan(value)
+            later, value = step(chunk.state, objective, batch, noise, rate)
+            alive = persist | ~jnp.isnan(value) if guarded else jnp.array(True)
             travel = chunk.travel
             if watched:
                 travel = jax.tree.map(
@@ -81,6 +85,11 @@ def _chunk(
 
         last = jnp.minimum(first + BLOCK, steps)
         chunk, alive = jax.lax.while_loop(lambda carry: carry[1] & (carry[0].steps < last), run_step, carry)
+        if not guarded:
+            recent = jax.lax.dynamic_slice_in_dim(chunk.losses, first, BLOCK)
+            alive = is_finite(
+                (jnp.where(first + jnp.arange(BLOCK) < last, recent, 0), stepper.raw_params(chunk.state))
+            )
         if watched:
             now = reading(stepper, chunk.state, reference)
             readings = jax.tree.map(lambda past, new: past.at[first // BLOCK].set(new), chunk.readings, now)
@@ -92,9 +101,10 @@ def _chunk(
         shapes = jax.eval_shape(partial(reading, stepper), state, reference)
         readings = jax.tree.map(lambda leaf: jnp.zeros((_BLOCKS_IN_A_CHUNK, *leaf.shape), leaf.dtype), shapes)
     empty = Chunk(state, jnp.zeros((), int), jnp.full(BLOCK * _BLOCKS_IN_A_CHUNK, jnp.nan), travel, readings)
-    return jax.lax.while_loop(
+    chunk, alive = jax.lax.while_loop(
         lambda carry: carry[1] & (carry[0].steps < steps), run_block, (empty, jnp.array(True))
-    )[0]
+    )
+    return chunk._replace(finite=alive)
 
 
 @sized_jit(0)
@@ -140,14 +150,15 @@ def chunks(
     steps: int,
     progress: Progress,
     *,
-    rate: float,
-    watched: bool = False,
+    rate: float | None = None,
     persist: bool = False,
 ) -> Iterator[Chunk]:
     """Take ``steps`` steps, or stop at one that is not finite unless told to ``persist``.
 
+    A ``rate`` comes from a caller that watches the fit, and so gets readings and sums of the iterates.
     No number depends on how the steps fall into chunks, which the clock decides.
     """
+    watched = rate is not None
     origin = stepper.raw_params(state) if watched else {}
     travel = _zeros(stepper, origin) if watched else {}
     while steps > 0:
@@ -155,7 +166,11 @@ def chunks(
         batches, asked = data.take(min(asked, BLOCK), BLOCK) if isinstance(data, Stream) else (data, asked)
         if not asked:
             return
-        chunk = _chunk(stepper, watched, state, objective, batches, asked, rate, persist, origin, travel)
+        inputs = state, objective, batches, asked, rate, persist, origin, travel
+        chunk = _chunk(stepper, watched, persist, *inputs)
+        # Guards slow every step, so they are put only on a second try at a chunk that has failed.
+        if not chunk.finite:
+            chunk = _chunk(stepper, watched, True, *inputs)
         taken, losses, readings = jax.device_get((chunk.steps, chunk.losses, chunk.readings))
         readings = jax.tree.map(lambda leaf, blocks=taken // BLOCK: leaf[:blocks], readings)
         progress.record(losses[:taken], time.perf_counter() - began)
@@ -179,7 +194,7 @@ def run_steps(
     try:
         with Progress(steps, progress_bar) as progress:
             for chunk in chunks(
-                stepper, state, objective, data, steps, progress, rate=OWN_RATE, persist=persist
+                stepper, state, objective, data, steps, progress, persist=persist
             ):
                 state, history[taken : taken + chunk.steps] = chunk.state, chunk.losses
                 taken += chunk.steps
@@ -194,7 +209,6 @@ def traced_run(
     objective: Objective,
     data: Data,
     steps: int,
-    rate: float,
     persist: bool,
 ) -> tuple[SVIState, Array]:
     """The whole loop as one computation, for a caller's ``jit`` or ``vmap``."""
@@ -202,7 +216,7 @@ def traced_run(
 
     def run_chunk(carry: tuple[SVIState, Array], asked: Array) -> tuple[tuple[SVIState, Array], Array]:
         asked = jnp.where(carry[1], asked, 0)
-        chunk = _chunk(stepper, False, carry[0], objective, data, asked, rate, persist, {}, {})
+        chunk = _chunk(stepper, False, True, carry[0], objective, data, asked, None, persist, {}, {})
         return (chunk.state, carry[1] & (chunk.steps == asked)), chunk.losses
 
     sizes = np.minimum(steps - np.arange(0, steps, size), size)

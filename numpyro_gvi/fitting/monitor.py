@@ -36,15 +36,15 @@ def _some(values: Array) -> Array:
 def moments(program: Program, data: Data, params: Params) -> tuple[Array, Array]:
     """Each coordinate's mean and sd, in the order of the guide's pieces.
 
-    They are exact for Gaussians. Otherwise they come from the same few draws at every call.
+    They are exact for Gaussians and their mixtures, and otherwise from the same few draws at every call.
     """
     pieces = [piece for piece in program.pieces.pieces if piece.latents]
     if not pieces:
         return jnp.zeros(0), jnp.zeros(0)
     rows = {plate.name: jnp.arange(plate.batch_size) for plate in program.layout.plates}
-    if all(piece.gaussian and not piece.parents for piece in pieces):
+    if all((piece.gaussian or piece.components) and not piece.parents for piece in pieces):
         guide = program.run_guide(data, params, program.centre(rows))
-        laws = [guide.gaussian(piece) for piece in pieces]
+        laws = [guide.mixture(piece) if piece.components else guide.gaussian(piece) for piece in pieces]
         return jnp.concatenate([law.loc for law in laws]), jnp.concatenate([law.sd for law in laws])
     names = [name for piece in pieces for name in piece.latents]
 

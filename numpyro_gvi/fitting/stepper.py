@@ -21,8 +21,6 @@ from numpyro_gvi.tracing.program import Noise, Params, Program
 
 #: The key of our own entries among the optimiser's parameters and in the mutable state.
 RESERVED = "_gvi"
-#: Passed as the rate, it leaves the step size to the optimiser.
-OWN_RATE = 0.0
 _WARM_UP = 500
 # After the warm-up the unit moves only if it is off by this much, so that the objective is a fixed one.
 _UNIT_TOLERANCE = 0.1
@@ -94,7 +92,10 @@ class Stepper(Keyed):
     def step(
         self, state: SVIState, objective: Objective, data: Data, noise: Noise, rate: Any
     ) -> tuple[SVIState, Array]:
-        """The next state, and the objective's estimate at this one."""
+        """The next state, and the objective's estimate at this one.
+
+        ``rate`` multiplies the optimiser's step. None leaves the step to the optimiser.
+        """
         tracker: Tracker = state.mutable_state[RESERVED]
 
         def evaluate(raw: Params, overrides: Params | None = None) -> tuple[Array, Terms]:
@@ -102,7 +103,7 @@ class Stepper(Keyed):
             return terms.value, terms
 
         if self.is_default:
-            rate = jnp.where(rate == OWN_RATE, decaying_rate(tracker.step), rate)
+            rate = decaying_rate(tracker.step) if rate is None else rate
             (value, terms), optim_state = self.optim.update(state.optim_state, evaluate, noise, rate)
         elif _runs_its_own_loop(self.optim):
             (value, _), optim_state = self.optim.eval_and_update(
@@ -113,11 +114,10 @@ class Stepper(Keyed):
             (value, terms), optim_state = self.optim.eval_and_update(
                 evaluate, state.optim_state, self.forward_mode
             )
-            before, proposed = self.raw_params(state), self.optim.get_params(optim_state)
-            shortened = jax.tree.map(
-                lambda old, new: jnp.where(rate == OWN_RATE, new, old + rate * (new - old)), before, proposed
-            )
-            optim_state = self.with_raw_params(optim_state, shortened)
+            if rate is not None:
+                before, proposed = self.raw_params(state), self.optim.get_params(optim_state)
+                shortened = jax.tree.map(lambda old, new: old + rate * (new - old), before, proposed)
+                optim_state = self.with_raw_params(optim_state, shortened)
         mutable = state.mutable_state | terms.mutable | {RESERVED: _tracked(tracker, terms.log_units)}
         later = SVIState(optim_state, mutable, advance(state.rng_key, 1))
         return jax.tree.map(_like, later, state), value
@@ -192,7 +192,7 @@ def update(
     stepper: Stepper, state: SVIState, objective: Objective, data: Data, stable: bool
 ) -> tuple[SVIState, Array]:
     step = partial(guarded_step, stepper) if stable else stepper.step
-    return step(state, objective, data, stepper.noise(objective, state.rng_key), OWN_RATE)
+    return step(state, objective, data, stepper.noise(objective, state.rng_key), None)
 
 
 @sized_jit(0, repeated=True)

@@ -24,8 +24,8 @@ class AutoMixture(AutoContinuous):
     evaluates the objective under every component and weighs the results, which gives the weights a gradient
     however far apart the components lie. `GVI.fit` starts them at the distinct minima that it finds.
 
-    It works under `KL`, `ReverseKL`, `Hellinger`, and `Renyi` and `AlphaDivergence` up to order 1. Other
-    divergences, and stock ELBOs, refuse it.
+    It works under `KL`, `ReverseKL`, `Renyi` and the power families; above order 1 the prior must be
+    Gaussian in unconstrained space. Other divergences, and stock ELBOs, refuse it.
 
     Parameters
     ----------

@@ -85,9 +85,7 @@ def check_data(model: BoundModel, data: Data) -> None:
     has_gaps = results is not None or not all(np.isfinite(np.asarray(array)).all() for array in arrays)
     # Compiled ahead of time, it gives concrete results even inside the trace of a stock SVI step.
     whole, shapes = model.whole, str((model.data_shapes, [getattr(leaf, "sharding", None) for leaf in data]))
-    jitted = jax.jit(
-        partial(_faults, whole, has_gaps), **({} if results is None else {"out_shardings": results})
-    )
+    jitted = jax.jit(partial(_faults, whole, has_gaps), out_shardings=results)
     find = _CHECKS.get((whole.key, shapes, has_gaps), lambda: jitted.lower(data).compile())
     faults = find(data)
     for name, kinds in jax.device_get(faults).items():

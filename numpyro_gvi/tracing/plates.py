@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.primitives import Messenger
 
+from numpyro_gvi.keys import stream
+
 Sites = dict[str, dict[str, Any]]
 
 
@@ -45,9 +47,11 @@ def draw_rows(rng_key: Array, plate: Subsampled) -> Array:
     """
     width, extra = divmod(plate.size, plate.batch_size)
     run = jnp.arange(plate.batch_size)
-    limits = jnp.append(width + (run < extra), plate.size)
-    drawn = jax.random.randint(rng_key, limits.shape, 0, limits)
-    rows = run * width + jnp.minimum(run, extra) + drawn[:-1] - drawn[-1]
+    # The rotation makes all rows equally likely, so within a run a cheap remainder will do.
+    bits = jax.random.bits(rng_key, run.shape, jnp.uint32)
+    within = (bits % (width + (run < extra)).astype(jnp.uint32)).astype(run.dtype)
+    rotation = jax.random.randint(stream(rng_key, 0), (), 0, plate.size)
+    rows = run * width + jnp.minimum(run, extra) + within - rotation
     return jnp.where(rows < 0, rows + plate.size, rows)
 
 

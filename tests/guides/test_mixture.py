@@ -35,6 +35,7 @@ DIVERGENCES = {
     "kl": (gvi.KL(), lambda q, p: np.exp(q) @ (q - p)),
     "reverse": (gvi.ReverseKL(), lambda q, p: np.exp(p) @ (p - q)),
     "renyi": (gvi.Renyi(0.5), lambda q, p: -2 * logsumexp((q + p) / 2)),
+    "chi2": (gvi.ChiSquared(), lambda q, p: np.expm1(logsumexp(2 * q - p))),
     "alpha": (gvi.AlphaDivergence(0.5), lambda q, p: -4 * np.expm1(logsumexp((q + p) / 2))),
 }
 
@@ -101,7 +102,7 @@ def test_every_way_to_draw_follows_the_mixture(two_components):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "prior"), [("renyi", "normal"), ("renyi", "student"), ("reverse", "normal")]
+    ("name", "prior"), [("renyi", "normal"), ("renyi", "student"), ("reverse", "normal"), ("chi2", "normal")]
 )
 def test_other_divergences_reach_a_minimum_over_mixtures(name, prior):
     def model():
