@@ -10,6 +10,7 @@ from jax import Array
 from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.divergences.power import PowerFamily
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting import mixture_start
 from numpyro_gvi.fitting.start import Start, find_start
@@ -142,7 +143,13 @@ def _divergences(
 
 
 def _check_finite(stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> None:
-    shares = _divergences(stepper, state, objective, data)
+    # A power family's finite value may overflow where the fit starts. Its logarithm does not.
+    in_logs = jax.tree.map(
+        lambda part: part.renyi if isinstance(part, PowerFamily) else part,
+        objective,
+        is_leaf=lambda part: isinstance(part, PowerFamily),
+    )
+    shares = _divergences(stepper, state, in_logs, data)
     if is_traced(shares):
         return
     for sites, share in jax.device_get(shares).items():

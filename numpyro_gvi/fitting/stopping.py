@@ -51,6 +51,8 @@ def is_falling(losses: np.ndarray) -> bool:
     means = np.median(losses[len(losses) % 16 :].reshape(16, -1).astype(float), 1)
     first, second = np.array_split(means, 2)
     noise = np.sqrt(np.mean(np.diff(means) ** 2) / 2) * np.sqrt(1 / len(first) + 1 / len(second))
+    # In a fall over orders of magnitude, the first drop would pass for noise.
+    noise *= first.min() <= second.max()
     return bool(first.mean() - second.mean() > 3 * noise + 0.01 + 1e-6 * abs(second.mean()))
 
 
