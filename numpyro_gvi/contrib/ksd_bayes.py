@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 
 from numpyro_gvi import keys
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.kernels import IMQ, Kernel, KernelLike
+from numpyro_gvi.kernels import IMQ, Kernel, KernelLike, between
 from numpyro_gvi.losses.ksd import KSDLoss
 from numpyro_gvi.losses.scores import data_score
 from numpyro_gvi.losses.unnormalized import Unnormalized
@@ -51,7 +51,10 @@ class KSDPosterior:
     def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, NDArray[np.float64]]:
         """Independent draws, as ``{"theta": array of shape (num_samples, p)}``."""
         noise = np.asarray(jax.random.normal(keys.checked(rng_key), (num_samples, len(self.mean))))
-        return {"theta": self.mean + noise @ np.linalg.cholesky(self.covariance).T}
+        # Far rows can pin a direction so tightly that rounding leaves no Cholesky factor.
+        sd = np.sqrt(np.diag(self.covariance))
+        values, vectors = np.linalg.eigh(self.covariance / np.outer(sd, sd))
+        return {"theta": self.mean + sd * (noise @ (vectors * np.sqrt(np.maximum(values, 0))).T)}
 
     def to_inference_data(self, rng_key: Array, num_samples: int = 1000, names: Any = None) -> Any:
         """``InferenceData`` on ArviZ 0.x, or a ``DataTree`` on 1.x. ``names`` labels the p parameters."""
@@ -143,28 +146,56 @@ def ksd_bayes(
         loss = KSDLoss(kernel, taper=taper)
 
         @jax.jit
-        def row_gradients(theta: Array, rows: Array) -> Array:
-            return jax.jacfwd(lambda theta: loss.pointwise(observe(theta, rows), origin))(theta)
+        def drift_slopes(rows: Array) -> Array:
+            return jax.jacfwd(lambda theta: loss._stein_rows(observe(theta, rows)).drift)(origin)
+
+        def row_losses(coordinates: Array, rows: Array) -> Array:
+            return loss.pointwise(observe(basis @ coordinates, rows), origin)
 
         @jax.jit
-        def quadratic(rows: Array) -> tuple[Array, Array]:
-            gradient = jax.grad(lambda theta: loss.pointwise(observe(theta, rows), origin).sum())
-            return jax.jacfwd(lambda theta: (gradient(theta),) * 2, has_aux=True)(origin)
-
-        hessian, slope = map(np.asarray, quadratic(rows))
-        if not (np.isfinite(hessian).all() and np.isfinite(slope).all()):
-            raise GVIError(
-                "The KSD is not finite on this data. Check that the statistic, the base, the kernel and the "
-                "taper have finite derivatives at every row."
+        def quadratic(rows: Array, slopes: Array) -> tuple[Array, Array]:
+            points = data_score(observe(origin, rows))[0]
+            return _hessian(loss.kernel, points, slopes), jax.grad(lambda at: row_losses(at, rows).sum())(
+                origin
             )
+
+        # One far row can make A's eigenvalues span more than float64 holds. So A is formed in a basis in
+        # which the drift's slopes and the prior are together orthonormal.
+        slopes = _finite(drift_slopes(rows))
+        prior_root = np.linalg.cholesky(prior_precision).T
+        root = np.linalg.qr(np.vstack([slopes.reshape(-1, size), prior_root]), mode="r")
+        basis = np.linalg.inv(root)
+        hessian, slope = map(_finite, quadratic(rows, slopes @ basis))
         hessian = (hessian + hessian.T) / 2
         if isinstance(weight, str):
             estimate = -_pseudo_inverse(hessian) @ slope
-            ratio = _curvature_over_noise(hessian, np.asarray(row_gradients(estimate, rows)))
+            gradients = np.asarray(jax.jit(jax.jacfwd(row_losses))(estimate, rows))
+            ratio = _curvature_over_noise(hessian, gradients, root)
             weight = min(1.0, ratio) if weight == "calibrated" else ratio / 4
-    covariance = np.linalg.inv(prior_precision + weight * hessian)
-    mean = covariance @ (prior_precision @ prior_mean - weight * slope)
+    whitener = prior_root @ basis
+    inverse = np.linalg.inv(whitener.T @ whitener + weight * hessian)
+    mean = basis @ (inverse @ (whitener.T @ prior_root @ prior_mean - weight * slope))
+    covariance = basis @ inverse @ basis.T
     return KSDPosterior(mean, (covariance + covariance.T) / 2, KSDLoss(kernel, weight, taper=taper), rows)
+
+
+def _finite(values: Array) -> NDArray[np.float64]:
+    if not np.isfinite(values).all():
+        raise GVIError(
+            "The KSD is not finite on this data. Check that the statistic, the base, the kernel and the "
+            "taper have finite derivatives at every row."
+        )
+    return np.asarray(values)
+
+
+def _hessian(kernel: KernelLike, points: Array, slopes: Array) -> Array:
+    """2A, from the drift's slopes in θ, of shape ``(n, d, p)``."""
+
+    def smoothed(point: Array) -> Array:
+        return jax.vmap(lambda other: between(kernel, point, other))(points) @ slopes.reshape(len(points), -1)
+
+    sums = jax.lax.map(smoothed, points, batch_size=min(len(points), 256)).reshape(slopes.shape)
+    return 2 / len(points) * jnp.einsum("icp,icq->pq", slopes, sums)
 
 
 class _WhitenedIMQ(Kernel):
@@ -196,16 +227,21 @@ def _pseudo_inverse(matrix: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.linalg.pinv(matrix / outer, rcond=1e-12, hermitian=True) / outer
 
 
-def _curvature_over_noise(hessian: NDArray[np.float64], gradients: NDArray[np.float64]) -> float:
+def _curvature_over_noise(
+    hessian: NDArray[np.float64], gradients: NDArray[np.float64], root: NDArray[np.float64]
+) -> float:
+    """The traces are those of θ, while the derivatives are in ``root @ θ``."""
     count, size = gradients.shape
     curvature = hessian / count
-    matched = np.trace(curvature @ _pseudo_inverse(gradients.T @ gradients / count) @ curvature)
+    matched = np.trace(
+        root.T @ curvature @ _pseudo_inverse(gradients.T @ gradients / count) @ curvature @ root
+    )
     if count <= size or not matched > 0:
         raise GVIError(
             f"The weight cannot be calibrated from {count} rows for {size} parameters: it needs more rows "
             "than parameters, and a statistic that varies. Give a number as the weight."
         )
-    return float(matched / np.trace(curvature))
+    return float(matched / np.trace(root.T @ curvature @ root))
 
 
 def _checked_rows(data: Any, support: constraints.Constraint) -> NDArray[np.float64]:

@@ -134,3 +134,19 @@ def test_coverage_of_each_weight():
 def test_bad_input_is_refused(changes, message):
     with pytest.raises(GVIError, match=message):
         ksd_bayes(**{"data": [-1.0, 0.5, 2.0], "statistic": lambda x: x, "prior": dist.Normal(), **changes})
+
+
+def test_a_far_row_does_not_round_the_others_away():
+    """Its slopes in the two parameters nearly agree, and are 1e10 times the others'."""
+    data = np.append(np.random.default_rng(0).normal(size=30), 23.0)
+
+    def fit(statistic, prior):
+        return ksd_bayes(data, statistic, prior, log_base=lambda x: -(x**2) / 2, kernel=IMQ(1.0), weight=1.0)
+
+    mixed = fit(lambda x: jnp.array([jnp.exp(x) + x, jnp.exp(x) - x]), dist.Normal(0, 1))
+    apart = fit(lambda x: 2**0.5 * jnp.array([jnp.exp(x), x]), dist.Normal(0, 1))
+    rotation = np.array([[1, 1], [1, -1]]) / 2**0.5
+    np.testing.assert_allclose(mixed.mean, rotation @ apart.mean, rtol=1e-5)
+    np.testing.assert_allclose(mixed.covariance, rotation @ apart.covariance @ rotation, rtol=1e-5)
+    draws = mixed.sample(jax.random.key(0), 4000)["theta"]
+    np.testing.assert_allclose(np.cov(draws.T), mixed.covariance, rtol=0.1)
