@@ -18,7 +18,8 @@ from numpyro_gvi import GVI, BetaLoss
 
 # Millions of international calls: the Belgian statistical survey, from Rousseeuw and Leroy (1987).
 calls = pd.Series(
-    [4.4, 4.7, 4.7, 5.9, 6.6, 7.3, 8.1, 8.8, 10.6, 12, 13.5, 14.9, 16.1, 21.2, 119, 124, 142, 159, 182, 212, 43, 24, 27, 29],
+    [4.4, 4.7, 4.7, 5.9, 6.6, 7.3, 8.1, 8.8, 10.6, 12, 13.5, 14.9,
+     16.1, 21.2, 119, 124, 142, 159, 182, 212, 43, 24, 27, 29],
     index=range(1950, 1974),
 )  # fmt: skip
 years = calls.index.to_numpy()

@@ -39,6 +39,7 @@ from numpyro_gvi.keys import checked
 from numpyro_gvi.objective import GeneralizedELBO, Objective
 from numpyro_gvi.posterior import Posterior
 from numpyro_gvi.pytree import count, is_traced
+from numpyro_gvi.sharding import on_device
 from numpyro_gvi.sweep import Sweep, run_sweep
 from numpyro_gvi.tracing.arguments import Data, readings, row_labels
 from numpyro_gvi.tracing.autoguides import autoguides_in
@@ -311,7 +312,7 @@ class GVI(SVI):
         self._refuse_laplace()
         if stream is not None:
             stream.attach(data)
-        data, found, objective = jax.device_put(data), None, pilot_objective(objective, stepper.layout)
+        data, found, objective = on_device(data), None, pilot_objective(objective, stepper.layout)
         if init_state is None:
             state, found = initial_state(stepper, objective, data, rng_key, init_params, search=True)
         else:
@@ -409,7 +410,7 @@ class GVI(SVI):
         elif not has_settled(stepper, _check_state(state), objective, data, losses[np.isfinite(losses)]):
             text = "The run ended before it had settled, or its step size is too large for it to settle."
             status, notes = "max_steps", [Finding(f"{text} {GO_ON}", stalls=False)]
-        fit = Fit(stepper, objective, jax.device_put(data), Outcome(state, losses, status))
+        fit = Fit(stepper, objective, on_device(data), Outcome(state, losses, status))
         posterior = self._posterior(fit, status, notes, args, kwargs)
         _warn_of(posterior)
         return posterior

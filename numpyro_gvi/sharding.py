@@ -36,3 +36,8 @@ def local_parts(tree: Any) -> list[np.ndarray]:
         whole = _mesh_of(leaf) is None or leaf.is_fully_addressable
         parts += [leaf] if whole else [shard.data for shard in leaf.addressable_shards]
     return parts
+
+
+def on_device(tree: Any) -> Any:
+    """Move the arrays that are still on the host, once, and leave the others where they are."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), tree)

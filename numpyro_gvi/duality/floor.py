@@ -51,5 +51,7 @@ def find_floor(fitted: Fitted, quadratic: Quadratic, start: np.ndarray) -> Floor
     best = np.argmin(np.where(finite, losses, np.inf))
     falls = -np.diff(losses[finite])
     runs_away = np.any(losses == -np.inf) or (len(falls) > 1 and falls[-1] > max(10, 0.9 * falls[0]))
+    # Down a funnel, as towards a scale of 0, the descent is slow but does not slow down.
+    runs_away |= len(falls) == _STAGES - 1 and falls.min() > 0.3 and falls[-1] > 0.6 * falls[1]
     on_a_needle = not nudged[best] - losses[best] < 100 + 1e-4 * abs(losses[best])
     return Floor(float(losses[best]), points[best], not (runs_away or on_a_needle))

@@ -10,6 +10,7 @@ import numpy as np
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.pytree import count
+from numpyro_gvi.sharding import on_device
 from numpyro_gvi.tracing.arguments import Data, as_array
 
 
@@ -93,7 +94,7 @@ class Stream:
         return places
 
     def attach(self, data: Data) -> None:
-        self._places, self._data = self.places(data), jax.device_put(data)
+        self._places, self._data = self.places(data), on_device(data)
 
     def _arrays(self, item: Any, number: int) -> list[np.ndarray]:
         leaves, structure = jax.tree.flatten(_call_of(item))

@@ -49,9 +49,7 @@ def converge(
             while course.taken < max_steps and not course.converged and status is None:
                 asked, origin, done = min(course.next_round, max_steps - course.taken), state, []
                 in_round = course.taken
-                for chunk in chunks(
-                    stepper, state, objective, data, asked, progress, rate=course.rate
-                ):
+                for chunk in chunks(stepper, state, objective, data, asked, progress, rate=course.rate):
                     state, course.losses = chunk.state, np.concatenate([course.losses, chunk.losses])
                     done.append(chunk)
                 if course.taken - in_round < asked:

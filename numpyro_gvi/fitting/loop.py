@@ -18,6 +18,7 @@ from numpyro_gvi.fitting.monitor import reading
 from numpyro_gvi.fitting.stepper import Stepper, guarded_step, is_finite
 from numpyro_gvi.keys import advance
 from numpyro_gvi.objective import Objective
+from numpyro_gvi.sharding import on_device
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.program import Params
 
@@ -190,12 +191,10 @@ def run_steps(
     persist: bool,
 ) -> tuple[SVIState, np.ndarray, str]:
     """The last state, the losses, and ``"done"``, ``"diverged"`` or ``"interrupted"``."""
-    history, taken, data = np.full(steps, np.nan, jnp.result_type(float)), 0, jax.device_put(data)
+    history, taken, data = np.full(steps, np.nan, jnp.result_type(float)), 0, on_device(data)
     try:
         with Progress(steps, progress_bar) as progress:
-            for chunk in chunks(
-                stepper, state, objective, data, steps, progress, persist=persist
-            ):
+            for chunk in chunks(stepper, state, objective, data, steps, progress, persist=persist):
                 state, history[taken : taken + chunk.steps] = chunk.state, chunk.losses
                 taken += chunk.steps
     except KeyboardInterrupt:

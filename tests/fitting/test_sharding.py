@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from numpyro_gvi import BetaLoss
 from tests.models import KEY, PHONES, fit, regression
@@ -46,7 +47,9 @@ def assert_equal_one_device(devices, *ranks):
     try:
         wanted = findings(fit(regression, *PHONES, loss=BetaLoss(0.5)))
         for process in processes:
-            used, found = json.loads(process.communicate(timeout=400)[0].splitlines()[-1])
+            printed = process.communicate(timeout=400)[0]
+            assert process.returncode == 0
+            used, found = json.loads(printed.splitlines()[-1])
             assert used == devices
             for name in wanted:
                 np.testing.assert_allclose(found[name], wanted[name], rtol=5e-3, atol=1e-3)
@@ -59,6 +62,7 @@ def test_several_devices():
     assert_equal_one_device(4, [])
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -106,7 +106,9 @@ def test_a_fit_that_ends_at_a_vague_prior_is_stalled():
     x = design(*rng.normal(size=(5, 20)))
     y = x @ rng.normal(size=6) + rng.normal(size=20)
     with pytest.warns(GVIWarning, match="ended at the prior.*Tighten the priors"):
-        assert fit(regression, x, y, 100.0, loss=BetaLoss(0.5, weight=0.5), max_steps=10_000).status == "stalled"
+        assert (
+            fit(regression, x, y, 100.0, loss=BetaLoss(0.5, weight=0.5), max_steps=10_000).status == "stalled"
+        )
     assert fit(regression, x, y, 0.02, loss=BetaLoss(0.1)).status == "converged"
 
 

@@ -1,0 +1,84 @@
+"""How time and memory grow with the rows and with the latents. Each size runs in a process of its own.
+
+Usage: python examples/benchmarks/scale.py
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from jobs import KEY, network, regression, row, seconds, simulated, table
+from numpyro.infer.autoguide import AutoNormal
+from numpyro.optim import Adam
+
+from numpyro_gvi import GVI, BetaLoss, GVIWarning, Renyi
+
+
+def megabytes():
+    """What the process holds now. Linux only."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def rows(size):
+    """The second call of each stage, which compiles nothing."""
+    x, y = simulated(size, 10)
+    gvi, held = GVI(regression, loss=BetaLoss(0.3)), megabytes()
+    for _ in range(2):
+        times = [seconds(lambda: gvi.init(KEY, x, y, 256))]
+        posterior = gvi.fit(KEY, x, y, 256, max_steps=2048, progress_bar=False)
+        times.append(seconds(partial(posterior.observation_weights, x, y, 256)))
+        times.append(seconds(partial(posterior.adversary, KEY)))
+        times.append(seconds(partial(posterior.to_inference_data, KEY, 4)))
+    return [*times, peak() - held]
+
+
+def latents(size):
+    model, held = partial(network, hidden=size // 10), megabytes()
+    GVI(model, AutoNormal(model), Adam(0.01), None, Renyi(0.5)).run(KEY, 64, *simulated(1000, 8), 32)
+    return [peak() - held]
+
+
+def repeated(count):
+    (x, y), held = simulated(500, 5), []
+    for shift in range(count):
+        GVI(regression, loss=BetaLoss(0.3)).fit(KEY, x, np.asarray(y) + shift / count, progress_bar=False)
+        held.append(megabytes())
+    return [held[9], held[-1]]
+
+
+def measured(job, size):
+    printed = subprocess.run(
+        [sys.executable, __file__, job.__name__, str(size)], capture_output=True, check=True
+    )
+    row(f"{size:,}", *(f"{value:.3g}" for value in json.loads(printed.stdout)))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        warnings.simplefilter("ignore", GVIWarning)
+        print(json.dumps(globals()[sys.argv[1]](int(sys.argv[2]))))
+    else:
+        table(
+            "Rows",
+            "Start, s",
+            "Weights, s",
+            "Adversary, s",
+            "Export of 4 draws, s",
+            "Peak beyond the data, MB",
+        )
+        for size in (10**5, 10**6, 10**7):
+            measured(rows, size)
+        table("Latents, under Rényi", "Peak, MB")
+        for size in (50_000, 500_000, 5_000_000):
+            measured(latents, size)
+        table("Fits", "After 10, MB", "After all, MB")
+        measured(repeated, 200)
