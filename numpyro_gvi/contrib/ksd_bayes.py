@@ -132,7 +132,7 @@ def ksd_bayes(
         size = jax.eval_shape(lambda x: jnp.ravel(jnp.asarray(statistic(x))), rows[0]).size
         prior_mean, prior_precision = _gaussian_prior(prior, size)
 
-        def observe(theta: Array, rows: Any) -> Observation:
+        def observe(theta: Any, rows: Any) -> Observation:
             def log_density(x: Array) -> Array:
                 base = 0.0 if log_base is None else log_base(x)
                 return jnp.squeeze(theta @ jnp.ravel(jnp.asarray(statistic(x))) + base)
@@ -163,7 +163,7 @@ def ksd_bayes(
         # which the drift's slopes and the prior are together orthonormal.
         slopes = _finite(drift_slopes(rows))
         prior_root = np.linalg.cholesky(prior_precision).T
-        root = np.linalg.qr(np.vstack([slopes.reshape(-1, size), prior_root]), mode="r")
+        root = np.linalg.qr(np.vstack([slopes.reshape(-1, size), prior_root])).R
         basis = np.linalg.inv(root)
         hessian, slope = map(_finite, quadratic(rows, slopes @ basis))
         hessian = (hessian + hessian.T) / 2

@@ -133,6 +133,11 @@ def test_outliers_fool_only_the_standard_detector(prior, levels, size):
     assert {40, 41, 150, 152} <= set(standard.changepoints)
 
 
+@pytest.mark.parametrize("jump", [50, 1e3, 1e8])
+def test_a_lasting_jump_far_outside_the_prior_is_no_outlier(jump):
+    assert detect_changepoints(steps([0, jump], 100), PRIOR).changepoints.tolist() == [100]
+
+
 @pytest.mark.parametrize("beta", [0, 0.5])
 def test_a_change_of_correlation_alone_is_found(beta):
     readings = steps([[0, 0, 0]], 400)

@@ -19,7 +19,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
         raise GVIError(f"{name} must be an array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise GVIError(f"{name} must be real numbers, not of type {array.dtype}.")
-    return np.array(array.astype(float).filled(np.nan))
+    return np.array(np.ma.filled(array.astype(float), np.nan))
 
 
 def as_series(readings: Any, first_position: int = 0) -> np.ndarray:

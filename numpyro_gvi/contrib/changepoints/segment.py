@@ -23,7 +23,7 @@ class Segment(NamedTuple):
 
 
 def absorb(
-    segment: Segment, reading: Array, beta: Array, run_beta: Array
+    segment: Segment, reading: Array, beta: float, run_beta: float
 ) -> tuple[Segment, tuple[Array, ...]]:
     """The next posterior; and the reading's log predictive density, its β-score and its weight."""
     mean, root, mean_count, dof = segment
@@ -33,7 +33,7 @@ def absorb(
     log_peak = log_gammas - width / 2 * jnp.log(jnp.pi * widening) - jnp.log(jnp.diagonal(root)).sum()
     log_density = log_peak - (dof + width) / 2 * jnp.log1p(_squared_distance(root, gap) / widening)
 
-    def log_integral(power: Array) -> Array:
+    def log_integral(power: float) -> Array:
         """Of the predictive density to ``1 + power``."""
         exponent = (1 + power) * (dof + width) / 2
         value = power * log_peak + log_gammas + gammaln(exponent - width / 2) - gammaln(exponent)
