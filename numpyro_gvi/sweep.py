@@ -49,7 +49,9 @@ class Sweep(Sequence[Posterior]):
         self._posteriors = [result if isinstance(result, Posterior) else None for result in results]
         self.statuses = [result.status if isinstance(result, Posterior) else "refused" for result in results]
         self.failures = {
-            place: " ".join(result.notes) if isinstance(result, Posterior) else f"{type(result).__name__}: {result}"
+            place: " ".join(result.notes)
+            if isinstance(result, Posterior)
+            else f"{type(result).__name__}: {result}"
             for place, result in enumerate(results)
             if self.statuses[place] != "converged"
         }
@@ -163,6 +165,10 @@ def run_sweep(
     Hyperparameters are arguments of the compiled loop, so only a new structure compiles. Each fit stops
     when it has settled, and does not wait for the slowest as it would under ``vmap``.
     """
+    if kwargs.get("checkpoint") is not None:
+        raise GVIError(
+            "A checkpoint holds one fit, so sweep takes none. Call fit with a file for each setting."
+        )
     own = gvi._objective
     if losses is None:
         losses = [own.by_site | dict.fromkeys(own.prior_factors, "prior") or own.default]

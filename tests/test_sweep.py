@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpyro.infer import Trace_ELBO
 
-from numpyro_gvi import GVI, KL, BetaLoss, GVIError, GVIWarning, LogLoss, Renyi
+from numpyro_gvi import GVI, KL, BetaLoss, GibbsLoss, GVIError, GVIWarning, LogLoss, Renyi
 from tests.diagnostics.cases import CLEAN, DIRTY, conjugate, estimate, location
 from tests.models import KEY, fit
 
@@ -49,19 +49,20 @@ def test_a_conclusion_that_depends_on_beta_is_flagged():
 
 
 def test_a_failure_spoils_no_other_fit(weights):
-    losses = [LogLoss(1e38), {"z": LogLoss()}, LogLoss()]
-    with pytest.warns(GVIWarning, match="2 of 3 fits failed"):
+    losses = [LogLoss(1e38), {"z": LogLoss()}, LogLoss(), GibbsLoss(lambda d, y: d.no_such_field)]
+    with pytest.warns(GVIWarning, match="3 of 4 fits failed"):
         found = sweep(CLEAN + 1, losses=losses)
-    assert found.statuses == ["diverged", "refused", "converged"] and found[1] is None
+    assert found.statuses == ["diverged", "refused", "converged", "refused"] and found[1] is None
     assert "The loss names 'z'" in found.failures[1] and "Setting 1, refused" in str(found)
     assert estimate(found[2]) == estimate(weights[1]) and not found.sensitive
-    assert found.plot()[0].get_legend().get_texts()[-1].get_text() == "failed"
+    assert found.plot()[0].figure.legends[0].get_texts()[-1].get_text() == "failed"
 
 
 def test_bad_requests_are_refused():
     for options, cause in [
         ({"losses": []}, "losses must be a list"),
         ({"divergences": KL()}, "divergences must be a list"),
+        ({"checkpoint": "one.npz"}, "holds one fit"),
         ({"losses": [0.5]}, "A loss is an object"),
     ]:
         with pytest.raises(GVIError, match=cause):

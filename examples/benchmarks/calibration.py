@@ -290,6 +290,8 @@ def report(path):
     truth, powers, fit, fit_powers = (results.pop(k) for k in ("truth", "powers", "fit", "fit powers"))
     table = pd.DataFrame([row(found, truth) for found in results.values()], list(results))
     print(f"\n{path.stem}\n{table.to_string(na_rep='')}")
+    shared = results["β auto, calibrated"][: len(results["heavy tails, NUTS"])]
+    print("RMSE of β auto, calibrated, on the replicates of NUTS:", row(shared, truth)["RMSE"])
     print("β chosen:", {power: int(np.sum(powers == power)) for power in POWERS})
     same, batched = fit_powers == powers[: len(fit)], results["β auto, calibrated"][: len(fit)]
     print(f"GVI.fit chose the same β in {same.sum()} of {len(fit)}.", end=" ")

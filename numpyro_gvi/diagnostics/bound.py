@@ -17,7 +17,7 @@ from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.requirements import require_proper, require_unscaled
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.fitted import Fitted, repeated_terms
-from numpyro_gvi.keys import stream, streams
+from numpyro_gvi.keys import fixed_key, stream, streams
 from numpyro_gvi.losses.base import Loss
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.gibbs import GibbsLoss
@@ -25,6 +25,7 @@ from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.sites import all_values, unexpanded
 from numpyro_gvi.pytree import number
 from numpyro_gvi.tracing.model_run import ModelRun
+from numpyro_gvi.tracing.private import provenance
 
 # Of the chance of failure, the share that each of the two Monte Carlo estimates may use.
 _SAMPLING_SHARE = 0.05
@@ -112,6 +113,21 @@ def _limits(fitted: Fitted, name: str, loss: Loss, limits: Any) -> tuple[float, 
     return low, number(limits[1], "The upper limit", above=low)
 
 
+def _priors_that_read_the_data(fitted: Fitted, name: str) -> list[str]:
+    """As far as can be seen: what a model computes in NumPy, or its caller, leaves no trace."""
+
+    def parts(**arrays: Array) -> dict[str, Any]:
+        values = {k: jnp.ones(latent.shape) for k, latent in fitted.layout.latents.items()}
+        run = fitted.program.model.run(tuple(arrays.values()), {}, jnp.asarray(fixed_key()), values)
+        priors = {k: run.sites[k]["fn"].log_prob(value) for k, value in values.items()}
+        return priors | {name: jnp.asarray(run.sites[name]["value"])}
+
+    if not fitted.data:
+        return []
+    sources = provenance(parts, **{f"{place:09}": array for place, array in enumerate(fitted.data)})
+    return [latent for latent in fitted.layout.latents if sources[latent] & sources[name]]
+
+
 def _check(fitted: Fitted, name: str, loss: Loss) -> None:
     layout = fitted.layout
     if loss.couples_rows:
@@ -131,6 +147,12 @@ def _check(fitted: Fitted, name: str, loss: Loss) -> None:
                 f"The bound is about new rows, but {latent!r} shares the plate {shared.pop()!r} with "
                 f"{name!r}, so a new row would need a latent that was not fitted. Integrate it out."
             )
+
+    if tuned := _priors_that_read_the_data(fitted, name):
+        raise GVIError(
+            f"The bound needs a prior that was chosen without the data, but that of {tuned} is computed "
+            f"from the values of {name!r}. Use constants, or other rows."
+        )
 
     def require(fitted: Fitted) -> None:
         pair = fitted.pair(jnp.zeros(2, jnp.uint32))

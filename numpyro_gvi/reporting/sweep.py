@@ -59,7 +59,7 @@ def disagreements(table: Any, names: list[str]) -> dict[str, str]:
 def _places(settings: list[Any], varying: Any) -> tuple[str | None, np.ndarray, list[str]]:
     """The horizontal axis, each setting's place on it, and the name of the line that it lies on."""
     sides = [[repr(setting[side]) for setting in settings] for side in (0, 1)]
-    for name in varying.dropna(axis=1):
+    for name in sorted(varying.dropna(axis=1), key=lambda name: -varying[name].nunique()):
         places = varying[name].to_numpy()
         for side in (0, 1):
             # The number must stand for all that changes on one side of the pairing.
@@ -101,7 +101,7 @@ def plot_sweep(table: Any, settings: list[Any], varying: Any, var_names: list[st
     spaced = np.log(places) if logarithmic else places
     # Lines are moved apart a little, so that their intervals can be told apart.
     gap = np.diff(np.unique(spaced)).min() if len(ticks) > 1 else 1.0
-    spaced = spaced + (np.array([*map(series.index, lines)]) - (len(series) - 1) / 2) * 0.3 * gap / len(
+    spaced = spaced + (np.array([*map(series.index, lines)]) - (len(series) - 1) / 2) * 0.15 * gap / len(
         series
     )
     shifted, axes = np.exp(spaced) if logarithmic else spaced, _panels(ax, len(labels), 2.5 if name else 3.2)
@@ -127,5 +127,10 @@ def plot_sweep(table: Any, settings: list[Any], varying: Any, var_names: list[st
             panel.set_xticks(ticks, [*map(_short, texts)], rotation=25, ha="right", fontsize="small")
             panel.set_xlim(-0.5, len(ticks) - 0.5)
     if len(series) > 1 or not sound.all():
-        axes[0].legend(fontsize="small")
+        if ax is None:
+            entries = axes[0].get_legend_handles_labels()
+            style = {"ncols": min(len(labels), 2), "frameon": False, "fontsize": "small"}
+            axes[0].figure.legend(*entries, loc="outside lower center", **style)
+        else:
+            axes[0].legend(fontsize="small")
     return axes

@@ -120,3 +120,11 @@ def test_a_parameter_with_no_prior_is_refused():
 
     with pytest.raises(GVIError, match=r"also fits \['shift'\]"):
         fit(model, CLEAN).bound(KEY, misses)
+
+
+def test_a_prior_that_is_computed_from_the_data_is_refused():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(y.mean(), 0.1))), obs=y)
+
+    with pytest.raises(GVIError, match=r"that of \['mu'\] is computed from the values of 'y'"):
+        fit(model, CLEAN).bound(KEY, misses)

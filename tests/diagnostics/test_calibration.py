@@ -1,5 +1,7 @@
 """A calibrated posterior is as wide as its mean's error."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -124,7 +126,7 @@ def test_collinear_covariates_leave_the_determined_direction_calibrated():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make", [lambda weight: GammaLoss(0.5, weight), KSDLoss, HyvarinenLoss, CRPSLoss, MMDLoss, ABCLoss]
+    "make", [partial(GammaLoss, 0.5), KSDLoss, HyvarinenLoss, CRPSLoss, MMDLoss, partial(ABCLoss, 1.0)]
 )
 def test_every_loss_is_as_wide_as_its_means_scatter_over_new_data(make):
     samples = np.random.default_rng(0).normal(size=(100, ROWS))

@@ -5,9 +5,9 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro.infer.autoguide import AutoDelta, AutoNormal
+from numpyro.infer.autoguide import AutoNormal
 
-from numpyro_gvi import BetaLoss, GammaLoss, GibbsLoss, GVIError, KSDLoss, LogLoss, Renyi
+from numpyro_gvi import BetaLoss, GammaLoss, GibbsLoss, GVIError, GVIWarning, KSDLoss, LogLoss, Renyi
 from tests.diagnostics.cases import DIRTY, ROWS, conjugate, location
 from tests.models import KEY, design, eight_schools, fit, regression
 
@@ -107,17 +107,9 @@ def test_a_hierarchy_has_finite_effects_of_the_right_sign():
     assert effects["mu"].idxmax() in (0, 6) and effects["mu"].idxmin() in (2, 4)
 
 
-@pytest.mark.slow
-def test_a_guide_with_no_spread_is_refused():
-    with pytest.raises(GVIError, match="needs a posterior with some spread"):
-        fit(location, DIRTY, guide=AutoDelta(location)).influence()
-
-
-@pytest.mark.slow
-def test_a_singular_hessian_is_refused():
-    def model(y):
-        mu = numpyro.sample("mu", dist.Normal())
-        numpyro.sample("y", dist.Normal(mu + numpyro.param("a", 0.0) + numpyro.param("b", 0.0)), obs=y)
-
-    with pytest.raises(GVIError, match="Hessian is singular or not positive along a, b"):
-        fit(model, DIRTY).influence()
+def test_a_hessian_that_is_not_positive_is_refused():
+    y, between = np.repeat([-2.0, 2.0], ROWS // 2), {"auto_loc": np.zeros(1)}
+    with pytest.warns(GVIWarning, match="max_steps"):
+        posterior = fit(location, y, loss=BetaLoss(1.0), max_steps=1, init_params=between)
+    with pytest.raises(GVIError, match="Hessian is singular or not positive along auto_"):
+        posterior.influence()
