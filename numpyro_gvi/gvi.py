@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 from jax import Array
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceMeanField_ELBO
 from numpyro.infer.autoguide import AutoLaplaceApproximation
@@ -27,9 +26,10 @@ from numpyro_gvi.fitting.batches import Batches, Stream
 from numpyro_gvi.fitting.binding import bind
 from numpyro_gvi.fitting.checkpoint import Checkpoint, restored_state
 from numpyro_gvi.fitting.converge import Outcome, converge
+from numpyro_gvi.fitting.default_optimiser import stand_in
 from numpyro_gvi.fitting.failure import failure_note
 from numpyro_gvi.fitting.initial_state import initial_state
-from numpyro_gvi.fitting.loop import run_steps, traced_run
+from numpyro_gvi.fitting.loop import INTERRUPTED, run_steps, traced_run
 from numpyro_gvi.fitting.refit import Fit
 from numpyro_gvi.fitting.settled import has_settled
 from numpyro_gvi.fitting.stepper import RESERVED, Stepper, Tracker
@@ -97,7 +97,7 @@ class GVI(SVI):
         **static_kwargs: Any,
     ) -> None:
         elbo = _as_elbo(loss, divergence, num_particles)
-        super().__init__(model, guide, optax.adam(0.01) if optim is None else optim, elbo, **static_kwargs)
+        super().__init__(model, guide, stand_in() if optim is None else optim, elbo, **static_kwargs)
         self._has_guide, self._has_optim = guide is not None, optim is not None
         self._chooses_particles = num_particles is None and not isinstance(loss, ELBO)
         self._steppers: Recent[Stepper] = Recent(16)
@@ -257,9 +257,7 @@ class GVI(SVI):
             stepper, state, objective, data, steps, progress_bar, stable_update
         )
         if ending == "interrupted":
-            warn(
-                "The run was interrupted. The result holds what it had learned, and its other losses are NaN."
-            )
+            warn(INTERRUPTED)
         elif ending == "diverged":
             warn(failure_note(stepper, state, objective, data))
         elif objective.redescends(stepper.program.layout) or objective.divergence.needs_checks():

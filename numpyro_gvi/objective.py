@@ -279,6 +279,10 @@ class Objective(Node):
 _PLANS: Recent[Plan] = Recent()
 
 
+def _by_pmap(fn: Callable[..., Any], inputs: Any) -> Any:
+    return jax.pmap(fn)(inputs)
+
+
 def _check_density(loss: Loss, observation: Observation) -> None:
     if not loss.needs_density:
         return
@@ -340,7 +344,11 @@ class GeneralizedELBO(ELBO):
 
     @property
     def over_particles(self) -> Callable[..., Any] | None:
-        return None if self.vectorize_particles is True else self.vectorize_particles_fn
+        how = self.vectorize_particles
+        # NumPyro's documentation offers jax.pmap, though it calls ``how(fn, keys)``.
+        if how is jax.pmap or how is jax.vmap:
+            return _by_pmap if how is jax.pmap else None
+        return None if how is True else self.vectorize_particles_fn
 
     def loss_with_mutable_state(
         self, rng_key: Array, param_map: Params, model: Any, guide: Any, *args: Any, **kwargs: Any

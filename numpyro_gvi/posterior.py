@@ -15,7 +15,7 @@ from numpyro_gvi.diagnostics.calibration import Calibration
 from numpyro_gvi.diagnostics.health import Finding, causes_of_failure, findings
 from numpyro_gvi.diagnostics.influence import Response
 from numpyro_gvi.diagnostics.loo import leave_out
-from numpyro_gvi.diagnostics.rows import data_site, require_rows
+from numpyro_gvi.diagnostics.rows import data_site, require_rows, require_smooth_guide
 from numpyro_gvi.diagnostics.tuning import Choices
 from numpyro_gvi.diagnostics.weights import SiteRows, on_other_rows, site_rows
 from numpyro_gvi.duality.game import Game
@@ -237,6 +237,7 @@ class Posterior:
 
     @cached_property
     def _response(self) -> Response:
+        require_smooth_guide(self._fitted, "influence()")
         return Response(self._fitted)
 
     def bound(

@@ -112,7 +112,7 @@ def test_bad_input_is_refused(model, args, options, message):
 
 
 def test_a_negative_power_is_refused():
-    with pytest.raises(GVIError, match="beta .* must be 0 or more"):
+    with pytest.raises(GVIError, match=r"beta .* must be 0 or more"):
         BetaLoss(-0.1)
 
 

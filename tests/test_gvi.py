@@ -1,5 +1,6 @@
 """GVI stands in for SVI."""
 
+import gc
 from contextlib import contextmanager
 
 import jax
@@ -189,14 +190,38 @@ def test_stock_svi_with_the_generalized_elbo_agrees_with_gvi():
     np.testing.assert_allclose([found["loc"], found["scale"]], wanted[["mean", "sd"]], atol=0.03)
 
 
-@pytest.mark.parametrize("how", [False, jax.vmap], ids=["in turn", "callable"])
-def test_particles_may_be_mapped_in_other_ways(how):
+@pytest.mark.parametrize(
+    ("how", "particles"), [(False, 4), (lambda fn, keys: jax.vmap(fn)(keys), 4), (jax.pmap, 1)]
+)
+def test_particles_may_be_mapped_in_other_ways(how, particles):
     def value(how):
-        mapping = how if isinstance(how, bool) else lambda fn, keys: how(fn)(keys)
-        elbo = GeneralizedELBO(BetaLoss(0.5), None, 4, mapping)
+        elbo = GeneralizedELBO(BetaLoss(0.5), None, particles, how)
         return float(jax.jit(lambda: elbo.loss(KEY, {"loc": 0.3, "scale": 0.5}, normal_mean, guide, Y))())
 
     assert value(how) == pytest.approx(value(True), rel=1e-6)
+
+
+def test_two_hundred_fits_compile_once_and_keep_no_arrays():
+    fit(normal_mean, Y)
+    gc.collect()
+    before = len(jax.live_arrays())
+    with compilations() as names:
+        means = [np.asarray(fit(normal_mean, Y + shift).params["auto_loc"]).item() for shift in range(200)]
+    gc.collect()
+    assert names == [] and len(jax.live_arrays()) < before + 50
+    np.testing.assert_allclose(means, 0.04 + 0.8 * np.arange(200), atol=0.02)
+
+
+def test_kl_between_log_normals_is_exact_and_named():
+    def model():
+        numpyro.sample("y", dist.Normal(0, numpyro.sample("scale", dist.LogNormal(0, 1))), obs=Y)
+
+    posterior = fit(model)
+    mean, sd = float(posterior.params["auto_loc"][0]), float(posterior.params["auto_scale_tril"][0, 0])
+    assert posterior.estimators["scale"] == "KL: closed form"
+    assert posterior.shares().loc["scale", "value"] == pytest.approx(
+        (mean**2 + sd**2 - 1) / 2 - np.log(sd), rel=1e-5
+    )
 
 
 def test_the_code_after_run_stays_as_it_is():

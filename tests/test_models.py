@@ -30,9 +30,11 @@ def mean_and_error(elbo, gvi, params, count=4000):
 @pytest.mark.parametrize(
     "model",
     cases(
-        [zoo.centred, zoo.random_walk, zoo.simplex, zoo.dependent_support, zoo.tempered, zoo.with_parameter_and_factor,
+        [zoo.centred, zoo.random_walk, zoo.simplex, zoo.dependent_support, zoo.tempered,
+        zoo.with_parameter_and_factor,
          zoo.improper, zoo.local_and_global, zoo.random_flax],
-        [zoo.non_centred, zoo.reparameterised, zoo.learned_centring, zoo.transform_reparameterised, zoo.positive_walk,
+        [zoo.non_centred, zoo.reparameterised, zoo.learned_centring, zoo.transform_reparameterised,
+        zoo.positive_walk,
          zoo.cholesky, zoo.ordered, zoo.subsampled_rows],
     ),
 )  # fmt: skip
@@ -50,7 +52,8 @@ def test_the_plain_objective_is_numpyros_elbo(model):
     cases(
         [zoo.random_walk, zoo.simplex, zoo.imputed],
         [zoo.centred, zoo.reparameterised, zoo.learned_centring, zoo.positive_walk, zoo.cholesky, zoo.ordered,
-         zoo.dependent_support, zoo.with_parameter_and_factor, zoo.subsampled_rows, zoo.summed_mixture, zoo.random_flax],
+         zoo.dependent_support, zoo.with_parameter_and_factor, zoo.subsampled_rows, zoo.summed_mixture,
+         zoo.random_flax],
     ),
 )  # fmt: skip
 def test_renyi_is_what_plain_importance_sampling_finds(model):

@@ -126,8 +126,10 @@ COUNTS = np.array([3, 1, 4, 1])
 @pytest.mark.parametrize(
     "held",
     [
-        COUNTS, COUNTS.tolist(), COUNTS.astype(np.float32), COUNTS.astype(np.uint8), pd.Series(COUNTS, [9, 2, 7, 0]),
-        pd.Series(COUNTS, dtype="Int64"), pd.Series(COUNTS, dtype="Float64"), pl.Series(COUNTS), np.ma.array(COUNTS),
+        COUNTS, COUNTS.tolist(), COUNTS.astype(np.float32), COUNTS.astype(np.uint8), pd.Series(COUNTS, [9,
+        2, 7, 0]),
+        pd.Series(COUNTS, dtype="Int64"), pd.Series(COUNTS, dtype="Float64"), pl.Series(COUNTS),
+        np.ma.array(COUNTS),
         xr.DataArray(COUNTS, {"day": list("abcd")}),
     ],
     ids=lambda held: f"{type(held).__module__.split('.')[0]}-{getattr(held, 'dtype', '')}",

@@ -22,7 +22,9 @@ GROUP = np.repeat(np.arange(10), 8)
 def regression(prior):
     def model(x, y):
         first, rest = numpyro.sample("first", prior), numpyro.sample("rest", dist.Normal(0, 1).expand([4]))
-        numpyro.sample("y", dist.Normal(first + x @ rest, numpyro.sample("sigma", dist.LogNormal(0, 0.5))), obs=y)
+        numpyro.sample(
+            "y", dist.Normal(first + x @ rest, numpyro.sample("sigma", dist.LogNormal(0, 0.5))), obs=y
+        )
 
     return model
 
@@ -53,7 +55,12 @@ STUDIES = {
     "flat": (regression(dist.Normal(0, 1)), simulate_regression, lambda random: random.normal(), 5),
     "hierarchical, centred": (centred, simulate_hierarchy, lambda random: random.normal(), 5),
     "hierarchical, non-centred": (hierarchy, simulate_hierarchy, lambda random: random.normal(), 5),
-    "flat, Student's t(4)": (regression(dist.StudentT(4)), simulate_regression, lambda random: random.standard_t(4), 57),
+    "flat, Student's t(4)": (
+        regression(dist.StudentT(4)),
+        simulate_regression,
+        lambda random: random.standard_t(4),
+        57,
+    ),
 }
 
 

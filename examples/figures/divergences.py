@@ -37,10 +37,32 @@ for divergence, axes in zip(DIVERGENCES, panels.flat, strict=True):
     reach = 1.645 * np.array([one.params["auto_scale_tril"][0, 0] for one in fits])
     refused = np.array([one.status in ("stalled", "diverged") for one in fits])
     axes.axhspan(-0.329, 0.329, color="0.88", label="the data's own 90% interval")
-    axes.errorbar(OFFSETS[~refused], error[~refused], reach[~refused], fmt="o", markersize=3, label="mean and 90% interval")
-    axes.errorbar(OFFSETS[refused], error[refused].clip(-1.9), reach[refused], fmt="x", color="C3", label="the fit warns")
+    axes.errorbar(
+        OFFSETS[~refused],
+        error[~refused],
+        reach[~refused],
+        fmt="o",
+        markersize=3,
+        label="mean and 90% interval",
+    )
+    axes.errorbar(
+        OFFSETS[refused],
+        error[refused].clip(-1.9),
+        reach[refused],
+        fmt="x",
+        color="C3",
+        label="the fit warns",
+    )
     axes.set(ylim=(-2, 2))
-    axes.set_title(repr(divergence).split(", s")[0].split("(kernel")[0].split("(critic")[0].rstrip(")").replace("(", " "), fontsize=10)
+    axes.set_title(
+        repr(divergence)
+        .split(", s")[0]
+        .split("(kernel")[0]
+        .split("(critic")[0]
+        .rstrip(")")
+        .replace("(", " "),
+        fontsize=10,
+    )
 figure.supxlabel("distance of the data from the prior's centre, in prior sds")
 figure.supylabel("posterior minus the data's mean (values below -1.9 are drawn there)")
 figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.optimize import brentq
 from scipy.special import rel_entr
-from scipy.stats import t as student_t
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.divergences.kl import KL
@@ -85,7 +84,7 @@ def upper_risk(risk: float, budget: float) -> float:
         return float(rel_entr(risk, p) + rel_entr(1 - risk, 1 - p)) - budget
 
     top = 1 - 1e-12
-    return 1.0 if risk >= top or excess(top) <= 0 else float(brentq(excess, risk, top))
+    return 1.0 if risk >= top or excess(top) <= 0 else float(scipy.optimize.brentq(excess, risk, top))
 
 
 def _gives_booleans(fitted: Fitted, name: str, fn: Any) -> bool:
@@ -213,7 +212,7 @@ def pac_bayes_bound(
         raise GVIError("The posterior's KL from the prior is infinite, so there is no bound. Fit with KL().")
     kl, sampling = max(float(kls.mean()), 0.0), _SAMPLING_SHARE * delta
     constant = math.log(2 * math.sqrt(rows) * candidates / delta)
-    most_kl = kl + student_t.isf(sampling, len(kls) - 1) * kls.std(ddof=1) / math.sqrt(len(kls))
+    most_kl = kl + scipy.stats.t.isf(sampling, len(kls) - 1) * kls.std(ddof=1) / math.sqrt(len(kls))
     most_risk = upper_risk(risk, -math.log(sampling) / count)
     value = upper_risk(most_risk, (most_kl + constant - math.log1p(-2 * _SAMPLING_SHARE)) / rows)
     mcallester = risk + math.sqrt((kl + constant) / (2 * rows))

@@ -56,9 +56,10 @@ def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
         )
     if ignored > weights.size / 2:
         return Finding(
-            f"The fit ignores {ignored:,} of the {weights.size:,} rows of {name!r}. Either it began far "
-            "from the data, where a robust loss is flat, or the model or its prior does not suit them. "
-            "Leave the guide out or pass init_params, or lower the loss's power."
+            f"The fit ignores {ignored:,} of the {weights.size:,} rows of {name!r}. It may have begun far "
+            "from the data, where a robust loss is flat: leave the guide out, or pass init_params. Or it "
+            "ended at the prior, because that is vague or the model does not suit the data: tighten the "
+            "priors, or lower the loss's power."
         )
     return None
 

@@ -15,6 +15,14 @@ from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.observations import Observation
 
 
+def require_smooth_guide(fitted: Fitted, what: str) -> None:
+    if any(piece.components for piece in fitted.program.pieces.pieces):
+        raise GVIError(
+            f"{what} is of first order about one mode, and would miss how AutoMixture's weights respond. "
+            "Use a guide that is no mixture."
+        )
+
+
 def require_rows(fitted: Fitted, what: str) -> None:
     """Refuse a fit whose rows cannot be told apart. ``what`` is the subject of the message."""
     layout = fitted.layout

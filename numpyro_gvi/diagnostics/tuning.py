@@ -12,7 +12,7 @@ from numpyro_gvi.diagnostics.automatic_power import (
 )
 from numpyro_gvi.diagnostics.calibration import Calibration, calibrate
 from numpyro_gvi.diagnostics.health import Finding
-from numpyro_gvi.diagnostics.rows import require_rows
+from numpyro_gvi.diagnostics.rows import require_rows, require_smooth_guide
 from numpyro_gvi.fitting.refit import Fit, with_losses
 from numpyro_gvi.losses.base import Loss
 from numpyro_gvi.losses.density_power import DensityPowerLoss
@@ -57,10 +57,12 @@ def tune(asked: Objective, fit: Fit) -> tuple[Fit, Choices, list[Finding]]:
     notes: list[Finding] = []
     if sites := [name for name, loss in losses.items() if _chooses_power(loss)]:
         require_rows(fit.fitted, 'A power of "auto"')
+        require_smooth_guide(fit.fitted, 'A power of "auto"')
         fit, curve, notes = choose_power(fit, sites)
         choices = Choices(curve)
     if sites := [name for name, loss in losses.items() if loss.weighting == "calibrated"]:
         require_rows(fit.fitted, 'weight="calibrated"')
+        require_smooth_guide(fit.fitted, 'weight="calibrated"')
         fit, calibration, more = calibrate(fit, sites)
         choices, notes = choices._replace(calibration=calibration), notes + more
     return fit, choices, notes

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.optimize import brentq, minimize_scalar
+import scipy
 from scipy.special import logsumexp, xlogy
 
 from numpyro_gvi.divergences.base import Divergence, Sum, Weighted
@@ -64,7 +64,11 @@ class Generator(NamedTuple):
                 shift = -_distance_of_unit_mass(lambda distance: masses(-distance).sum())
             else:
                 shift = float(
-                    np.sinh(brentq(lambda s: min(masses(np.sinh(s)).sum(), 1e9) - 1, -240, 240, xtol=1e-15))
+                    np.sinh(
+                        scipy.optimize.brentq(
+                            lambda s: min(masses(np.sinh(s)).sum(), 1e9) - 1, -240, 240, xtol=1e-15
+                        )
+                    )
                 )
             ratio = np.minimum(self.ratio(below + shift), 1e300)
             value = top - shift + np.sum(weights * ((below + shift) * ratio - self.f(ratio)))
@@ -82,7 +86,9 @@ def _distance_of_unit_mass(mass: Callable[[float], float]) -> float:
     # Weights can add up to just over 1, and total variation's mass is then level there.
     if mass(1e-100) <= 1 + 1e-12:
         return 1e-100
-    return float(np.exp(brentq(lambda s: min(mass(np.exp(s)), 1e9) - 1, np.log(1e-100), 50, xtol=1e-14)))
+    return float(
+        np.exp(scipy.optimize.brentq(lambda s: min(mass(np.exp(s)), 1e9) - 1, np.log(1e-100), 50, xtol=1e-14))
+    )
 
 
 def gibbs(h: Vector, log_weights: Vector) -> Best:
@@ -121,7 +127,11 @@ def _mcallester(n: float, delta: float) -> Conjugate:
         grid = np.log(np.sqrt(8 * constant / n)) + np.linspace(-0.25, 6, 26)
         best = grid[np.argmax([at(point).value for point in grid])]
         bounds = best - 0.25, best + 0.25
-        return at(minimize_scalar(lambda point: -at(point).value, bounds=bounds, options={"xatol": 1e-9}).x)
+        return at(
+            scipy.optimize.minimize_scalar(
+                lambda point: -at(point).value, bounds=bounds, options={"xatol": 1e-9}
+            ).x
+        )
 
     return conjugate
 

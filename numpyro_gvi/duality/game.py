@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy.spatial.distance import cdist
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.divergences.base import Divergence
@@ -195,7 +195,11 @@ class Game:
             raise Unavailable("it needs draws from a proper prior, and the guide's density at them")
         if term.space == "constrained":
             points = np.hstack([sites[name].reshape(len(points), -1) for name in self.fitted.layout.latents])
-        gains = np.nanmax(values - weight * cdist(points[self.pool.from_prior], points) ** term.order, 1)
+        gains = np.nanmax(
+            values
+            - weight * scipy.spatial.distance.cdist(points[self.pool.from_prior], points) ** term.order,
+            1,
+        )
         return float(gains.mean()), float(gains.std() / np.sqrt(len(gains)))
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 from scipy.special import logsumexp
-from scipy.stats import genpareto
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.divergences.metric import safe_sqrt
@@ -60,7 +60,7 @@ def pareto_shape(weights: np.ndarray) -> float:
     excess = tail[1:] - tail[0]
     if not excess[len(excess) // 2] > 0:
         return np.inf if excess[-1] > 1e-3 * tail[-1] else -np.inf
-    return float(genpareto.fit(excess / excess[len(excess) // 2], 0.5, floc=0)[0])
+    return float(scipy.stats.genpareto.fit(excess / excess[len(excess) // 2], 0.5, floc=0)[0])
 
 
 def judged(value: float, se: float, method: str, weights: np.ndarray, atom: float = 0.0) -> Gap:

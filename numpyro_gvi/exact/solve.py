@@ -42,20 +42,7 @@ def exact_posterior(
     num_warmup: int = 500,
     progress_bar: bool = True,
 ) -> ExactPosterior:
-    """Sample the minimum of ``gvi``'s objective over all distributions. A result that fails a check warns.
-
-    Parameters
-    ----------
-    args, kwargs
-        The model's arguments.
-    method
-        ``"nuts"``, ``"smc"``, or ``"auto"`` for NUTS under KL and SMC under other divergences. SMC also
-        weighs separate modes and gives the objective's value, but needs a proper prior.
-    num_chains, num_samples
-        The number of NUTS chains or of independent SMC runs, and the draws of each.
-    num_warmup
-        The steps in which each NUTS chain adapts.
-    """
+    """`GVI.exact`."""
     weight, term, conjugate = _divergence_of(gvi)
     with_nuts = _uses_nuts(method, term)
     if count(num_chains, "num_chains") < 2 or count(num_samples, "num_samples") < 10:

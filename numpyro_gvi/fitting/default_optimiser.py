@@ -38,6 +38,13 @@ def decaying_rate(step: Array) -> Array:
     return jnp.maximum(EXPLORING_RATE / (1 + step / 200), 0.05)
 
 
+def stand_in() -> Any:
+    """What ``SVI`` holds until there is a program for the default: an optimiser with the same layout."""
+    import optax
+
+    return optax.adam(_STEP_SIZE)
+
+
 class DefaultOptimiser:
     """Its state has the layout of an Optax optimiser's under NumPyro: ``(step, (params, moments))``."""
 

@@ -28,6 +28,7 @@ _BLOCKS_IN_A_CHUNK = 32
 # Noise is drawn for a block at once, unless that would take more numbers than this.
 _MOST_NOISE = 2**20
 _SECONDS_A_CHUNK = 0.25
+INTERRUPTED = "The run was interrupted. The result holds what it had learned, and its other losses are NaN."
 
 
 class Chunk(NamedTuple):

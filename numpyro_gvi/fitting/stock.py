@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.svi import SVIState
 
-from numpyro_gvi.fitting.loop import Progress
+from numpyro_gvi.errors import warn
+from numpyro_gvi.fitting.loop import INTERRUPTED, Progress
 from numpyro_gvi.pytree import is_traced
 
 _CHUNK = 1024
@@ -33,12 +34,16 @@ def run_stock(
         empty = jax.tree.map(lambda leaf: jnp.zeros((_CHUNK, *leaf.shape), leaf.dtype), shapes)
         return jax.lax.fori_loop(0, asked, body, (state, empty))
 
-    history = []
-    with Progress(steps, True) as progress:
-        while steps > 0:
-            asked, began = min(steps, progress.steps), time.perf_counter()
-            state, losses = chunk(state, asked)
-            history.append(np.asarray(losses)[:asked])
-            progress.record(history[-1], time.perf_counter() - began)
-            steps -= asked
+    history, taken = [], 0
+    try:
+        with Progress(steps, True) as progress:
+            while taken < steps:
+                asked, began = min(steps - taken, progress.steps), time.perf_counter()
+                later, losses = chunk(state, asked)
+                losses = np.asarray(losses)[:asked]
+                state, history, taken = later, [*history, losses], taken + asked
+                progress.record(losses, time.perf_counter() - began)
+    except KeyboardInterrupt:
+        warn(INTERRUPTED)
+        history.append(np.full(steps - taken, np.nan))
     return state, jnp.asarray(np.concatenate(history))

@@ -11,13 +11,13 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 from numpyro.infer import init_to_uniform
-from numpyro.infer.autoguide import AutoContinuous
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.pytree import count, number
+from numpyro_gvi.tracing.private import FlatAutoGuide
 
 
-class AutoMixture(AutoContinuous):
+class AutoMixture(FlatAutoGuide):
     """A mixture of full-rank Gaussians in unconstrained space, for several modes or a skewed one.
 
     Strong duality holds for mixtures, so the adversary's gap closes as components are added. Each step
@@ -63,12 +63,12 @@ class AutoMixture(AutoContinuous):
         self.init_scale = number(init_scale, "init_scale", above=0.0)
         super().__init__(model, prefix=prefix, init_loc_fn=init_loc_fn)
 
-    def _get_posterior(self) -> dist.Distribution:
+    def law(self, start: Any) -> dist.Distribution:
         shape = self.num_components, self.latent_dim
         offsets = self.init_scale * np.random.default_rng(0).standard_normal(shape)
         return _mixture(
             numpyro.param(f"{self.prefix}_logits", np.zeros(self.num_components)),
-            numpyro.param(f"{self.prefix}_loc", self._init_latent + offsets),
+            numpyro.param(f"{self.prefix}_loc", start + offsets),
             numpyro.param(
                 f"{self.prefix}_scale_tril",
                 np.tile(self.init_scale * np.eye(self.latent_dim), (self.num_components, 1, 1)),

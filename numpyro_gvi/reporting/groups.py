@@ -25,7 +25,7 @@ Groups = dict[str, dict[str, Any]]
 _MOST_BYTES = 8 * 2**30
 _PLAIN_LOO_IS_WRONG = (
     "az.loo, az.waic and az.compare assume Bayes' rule, and are wrong for this posterior's draws. "
-    "Give az.compare the result of Posterior.loo(rng_key) instead."
+    "Give az.compare the result of GVI.fit(...).loo(rng_key) instead."
 )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numpyro.distributions import Distribution, MaskedDistribution
+from numpyro.infer.autoguide import AutoContinuous
 from numpyro.ops.provenance import eval_provenance
 
 
@@ -43,3 +44,14 @@ def without_validation(part: Any) -> Any:
 def validates(distribution: Distribution) -> bool:
     """Whether ``log_prob`` checks that its argument is in the support."""
     return distribution._validate_args
+
+
+class FlatAutoGuide(AutoContinuous):
+    """An autoguide that needs only `law`: a distribution over the flat vector of unconstrained values."""
+
+    def law(self, start: Any) -> Distribution:
+        """Declare the parameters, beginning near ``start``, and return their distribution."""
+        raise NotImplementedError
+
+    def _get_posterior(self) -> Distribution:
+        return self.law(self._init_latent)

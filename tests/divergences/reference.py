@@ -1,7 +1,5 @@
 """Exact values and optima, from closed forms and quadrature in float64."""
 
-from math import inf
-
 from numpyro_gvi import (
     KL,
     MMD,

@@ -113,7 +113,10 @@ def test_aggregate_compares_the_average_posterior_with_one_rows_prior(batch):
         Aggregate(MMD()), {"shift": 0.0}, 512, False
     )
     # Distinct rows leave out each row's pair with itself, which is one part in 200.
-    assert value == pytest.approx(wanted, abs=4 * float(error) + (1 / 200 if batch else 0)) and slope["shift"] > 0
+    assert (
+        value == pytest.approx(wanted, abs=4 * float(error) + (1 / 200 if batch else 0))
+        and slope["shift"] > 0
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,8 @@ from tests.divergences.evaluating import Evaluator, isotropic, one_site
 from tests.models import KEY
 
 F_DIVERGENCES = [
-    KL(), Renyi(0.5), Renyi(1.5), ReverseKL(), AlphaDivergence(0.5), ChiSquared(), PowerDivergence(1.5), Hellinger(),
+    KL(), Renyi(0.5), Renyi(1.5), ReverseKL(), AlphaDivergence(0.5), ChiSquared(), PowerDivergence(1.5),
+    Hellinger(),
     JensenShannon(), TotalVariation(), FDivergence(lambda t: (t - 1) ** 2 / (t + 1)), McAllester(50),
 ]  # fmt: skip
 EXACT_AT_THE_PRIOR = [

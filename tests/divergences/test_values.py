@@ -1,5 +1,6 @@
 """Values and gradients against closed forms, SciPy and POT."""
 
+import itertools
 from functools import cache
 
 import jax
@@ -82,7 +83,8 @@ def integral(integrand, prior, loc, scale, reach=30):
 
     edges = sorted({-reach, -30, 0, loc - 8 * scale, loc, loc + 8 * scale, 30, reach})
     return sum(
-        integrate.quad(at, *ends, epsabs=1e-11, epsrel=1e-11, limit=200)[0] for ends in zip(edges, edges[1:])
+        integrate.quad(at, *ends, epsabs=1e-11, epsrel=1e-11, limit=200)[0]
+        for ends in itertools.pairwise(edges)
     )
 
 
@@ -296,8 +298,10 @@ def test_mcallester_is_its_function_of_kl():
 @pytest.mark.parametrize(
     ("divergence", "prior", "scale"),
     [
-        (Renyi(2), "HalfNormal", 0.1), (Renyi(2), "Gamma", 0.01), (Renyi(2), "Normal", 1.5), (ChiSquared(), "HalfNormal", 0.1),
-        (AlphaDivergence(1.5), "Gamma", 0.1), (FDivergence(quadratic), "HalfNormal", 0.1), (ReverseKL(), "Cauchy", 0.1),
+        (Renyi(2), "HalfNormal", 0.1), (Renyi(2), "Gamma", 0.01), (Renyi(2), "Normal", 1.5), (ChiSquared(),
+        "HalfNormal", 0.1),
+        (AlphaDivergence(1.5), "Gamma", 0.1), (FDivergence(quadratic), "HalfNormal", 0.1), (ReverseKL(),
+        "Cauchy", 0.1),
         (Wasserstein(1), "Cauchy", 0.1), (Wasserstein(2), "Cauchy", 0.1),
     ],
     ids=str,

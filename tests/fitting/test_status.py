@@ -63,7 +63,8 @@ def test_a_step_that_is_not_finite_keeps_the_last_good_state_and_names_the_site(
         numpyro.sample("y", dist.Normal(jnp.sqrt(mu), 1, validate_args=False), obs=0.0)
 
     def guide():
-        numpyro.sample("mu", dist.Normal(numpyro.param("loc", 1.0), 0.1))
+        scale = numpyro.param("scale", 0.1, constraint=dist.constraints.positive)
+        numpyro.sample("mu", dist.Normal(numpyro.param("loc", 1.0), scale))
 
     gvi = GVI(model, guide, optax.adam(0.02))
     with pytest.warns(GVIWarning, match=r"at step \d+, where the loss at 'y' was nan"):
@@ -105,7 +106,7 @@ def test_a_fit_that_ends_at_a_vague_prior_is_stalled():
     rng = np.random.default_rng(0)
     x = design(*rng.normal(size=(5, 20)))
     y = x @ rng.normal(size=6) + rng.normal(size=20)
-    with pytest.warns(GVIWarning, match="ended at the prior.*Tighten the priors"):
+    with pytest.warns(GVIWarning, match="ended at the prior.*[Tt]ighten the priors"):
         assert (
             fit(regression, x, y, 100.0, loss=BetaLoss(0.5, weight=0.5), max_steps=10_000).status == "stalled"
         )

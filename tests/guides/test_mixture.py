@@ -18,7 +18,7 @@ from numpyro_gvi import GVI, AutoMixture, GeneralizedELBO, GVIError
 from numpyro_gvi.objective import Setting
 from numpyro_gvi.tracing.model import bind_model
 from numpyro_gvi.tracing.program import Program
-from tests.models import KEY, fit
+from tests.models import KEY, fit, normal_mean
 
 GRID = np.linspace(-7, 7, 2801)
 LOSS = (GRID**2 - 2) ** 2
@@ -264,3 +264,11 @@ def test_a_stock_elbo_is_refused(two_components):
 def test_bad_settings_are_refused(options):
     with pytest.raises(GVIError, match=next(iter(options))):
         AutoMixture(bimodal, **options)
+
+
+def test_what_is_of_first_order_about_one_mode_is_refused():
+    y, guide = np.linspace(-1, 1, 20), AutoMixture(normal_mean)
+    with pytest.raises(GVIError, match="AutoMixture's weights"):
+        fit(normal_mean, y, guide=guide).influence()
+    with pytest.raises(GVIError, match="AutoMixture's weights"):
+        fit(normal_mean, y, guide=guide, loss=gvi.LogLoss("calibrated"))

@@ -39,3 +39,14 @@ def test_the_marks_of_a_scan():
     assert private.is_finished_scan_site(sites["inside"]) and not private.is_finished_scan_site(
         sites["outside"]
     )
+
+
+def test_a_flat_autoguide_gets_the_initial_point():
+    class AtStart(private.FlatAutoGuide):
+        def law(self, start):
+            return dist.Delta(start, event_dim=1)
+
+    start = numpyro.infer.init_to_value(values={"x": 3.0})
+    assert (
+        handlers.seed(AtStart(lambda: numpyro.sample("x", dist.Normal()), init_loc_fn=start), 0)()["x"] == 3
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 
 from numpyro_gvi.duality.conjugates import Vector
 from numpyro_gvi.duality.finite.smooth import Smooth
@@ -48,5 +48,7 @@ def _newton_step(
         return float(step @ gradient(weights + length * step))
 
     longest = 0.99 / max(0.99, np.max(-step / weights))
-    moved = weights + step * (longest if slope(longest) <= 0 else brentq(slope, 0, longest, xtol=1e-4))
+    moved = weights + step * (
+        longest if slope(longest) <= 0 else scipy.optimize.brentq(slope, 0, longest, xtol=1e-4)
+    )
     return moved / moved.sum(), decrement

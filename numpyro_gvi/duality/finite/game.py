@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy
 
 from numpyro_gvi.divergences.base import Divergence, checked_divergence
 from numpyro_gvi.divergences.f_divergence import TotalVariation
@@ -195,7 +195,7 @@ def _under_mcallester(board: _Board, weight: float, term: McAllester) -> FiniteG
     grid = np.linspace(0, -np.log(board.prior.min()), 17)
     place = int(np.argmin([objective(value) for value in grid]))
     bounds = grid[max(place - 1, 0)], grid[min(place + 1, len(grid) - 1)]
-    game = under_tangent(minimize_scalar(objective, bounds=bounds, options={"xatol": 1e-5}).x)
+    game = under_tangent(scipy.optimize.minimize_scalar(objective, bounds=bounds, options={"xatol": 1e-5}).x)
     # Values place a minimum only roughly. At the exact one, the tangent is that at q's own KL.
     for _ in range(5):
         game = under_tangent(kl.value(game.q))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
 
 from numpyro_gvi.divergences.base import Divergence, Sum, Weighted
 from numpyro_gvi.divergences.f_divergence import TotalVariation
@@ -101,7 +101,7 @@ def moving_costs(term: Divergence, atoms: Any, size: int) -> np.ndarray | None:
             "Wasserstein(2, squared=True) or Wasserstein(1)."
         )
     points = _locations(atoms, size, term)
-    return cdist(points, points) ** term.order
+    return scipy.spatial.distance.cdist(points, points) ** term.order
 
 
 def _gram_root(term: MMD, points: np.ndarray) -> np.ndarray:

@@ -1,8 +1,7 @@
 """The game under a cost of moving mass between atoms: Wasserstein distances and total variation."""
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import linprog
+import scipy
 
 from numpyro_gvi.duality.conjugates import Vector
 from numpyro_gvi.errors import GVIError
@@ -36,12 +35,15 @@ def over_mixtures(
 ) -> tuple[Vector, float, Vector]:
     """The members' weights, the cost and the adversary, from a linear program in the weights and the plan."""
     size, count = len(prior), len(members)
-    identity, ones = sparse.eye_array(size), np.ones((1, size))
-    margins = sparse.block_array(
-        [[sparse.kron(identity, ones), None], [sparse.kron(ones, identity), sparse.csr_array(-members.T)]]
+    identity, ones = scipy.sparse.eye_array(size), np.ones((1, size))
+    margins = scipy.sparse.block_array(
+        [
+            [scipy.sparse.kron(identity, ones), None],
+            [scipy.sparse.kron(ones, identity), scipy.sparse.csr_array(-members.T)],
+        ]
     )
     objective, wanted = np.append(costs, members @ loss), np.append(prior, np.zeros(size))
-    found = linprog(objective, A_eq=margins, b_eq=wanted, options=_TOLERANCES)
+    found = scipy.optimize.linprog(objective, A_eq=margins, b_eq=wanted, options=_TOLERANCES)
     if not found.success:
         raise GVIError(f"The linear program failed: {found.message} Rescale the losses or the atoms.")
     weights = np.maximum(found.x[-count:], 0)
