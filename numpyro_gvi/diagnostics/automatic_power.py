@@ -88,7 +88,7 @@ def choose_power(pilot: Fit, sites: list[str]) -> tuple[Fit, PowerCurve | None, 
             else:
                 fits[power], sandwiches[power], last = fit, sandwich, fit
     curve = best_power(sandwiches, PILOT * scale)
-    # A smaller power that outliers drag away is no loss, but a failure next to the choice may hide a better one.
+    # Outliers may drag a small power away at no loss, but a failure next to the choice may hide a better one.
     neighbours = [scale * p for p in POWERS if scale * p < curve.chosen][-1:]
     notes = [
         Finding(

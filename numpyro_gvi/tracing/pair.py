@@ -98,7 +98,8 @@ class Pair:
             )
 
     def draws(self, in_a_step: int, at_most: int = 4096) -> int:
-        """How many draws to spend."""
+        """How many draws to spend. A conditional law spends them again at each particle."""
+        at_most = min(at_most, 512) if self._is_conditional else at_most
         return max(in_a_step, min(at_most, 2_000_000 // max(self.size, 1))) if self.precise else in_a_step
 
     def auxiliary(self, name: str, initialise: Callable[[Array], Any]) -> Any:
@@ -153,6 +154,13 @@ class Pair:
 
     def prior_parents(self, name: str) -> frozenset[str]:
         return self.layout.latents[name].parents & set(self.names)
+
+    @property
+    def _is_conditional(self) -> bool:
+        """Whether the guide or the prior here depends on the particle's other latents."""
+        inputs = [self.layout.latents[name].parents for name in self.names]
+        inputs += [piece.parents | set(() if piece.diagonal else piece.latents) for piece in self.pieces]
+        return not set().union(*inputs) <= set(self.names)
 
     def guide_ancestors(self, name: str) -> set[str]:
         found: set[str] = set()
@@ -389,7 +397,9 @@ class Pair:
     def redrawn(self, normal: Array, key: Array, tilts: dict[str, Any] | None = None) -> Self:
         """The pair whose particle drew these latents anew, from ``normal`` at `noise_indices`."""
         rows = self.program.rows_of(self.run.guide, self.noise)
-        noise = Noise(self.noise.normal.at[self.noise_indices()].set(normal), key, rows)
+        # Without the particle's own noise, all the particles share these draws and their cost.
+        others = self.noise.normal if self._is_conditional else jnp.zeros(self.noise.normal.shape)
+        noise = Noise(others.at[self.noise_indices()].set(normal), key, rows)
         run = self.program.run(
             self.data, self.params, noise, fixed=self._held_sources(), tilts=tilts, sum_discrete=False
         )
