@@ -88,7 +88,7 @@ for name, engine in engines.items():
     ax.fill_between(grid, *np.quantile(lines, [0.05, 0.95], 0), alpha=0.2)
 ax.plot(x, y, "o", color="black", markersize=4)
 ax.set(xlabel="log temperature", ylabel="log light", ylim=(3.5, 6.6), title="Lines with their 90% bands")
-ax.legend(frameon=False, loc="lower left")
+ax.legend(frameon=False, loc="upper center")
 plt.show()
 
 # %% [markdown]
@@ -142,24 +142,33 @@ sweep.plot(var_names=["slope", "sigma"])
 plt.show()
 
 # %% [markdown]
+# It does. Up to β = 0.3 the giants still win, and from 0.4 the answer is steady. Report both, and why you
+# prefer one.
+#
 # ## On to ArviZ
 #
 # `to_inference_data` gives what ArviZ expects. The draws are independent, so R-hat and the effective sample
 # size say nothing about this fit, and we ask for the statistics alone.
 
 # %%
-idata = robust.to_inference_data(key)
+with warnings.catch_warnings(record=True) as heard:
+    idata = robust.to_inference_data(key)
+print(*(each.message for each in heard if "az.loo" in str(each.message)))
 print(az.summary(idata, kind="stats"))
 az.plot_forest(idata)
+plt.gcf().set_size_inches(7, 3)
 plt.show()
 
 # %% [markdown]
-# `az.loo` assumes that Bayes' rule made the draws, so use the posterior's own `loo`, which `az.compare`
-# takes. The choice of score matters. The log score is decided by the giants, which the robust fit does not
-# try to predict. A robust score asks who predicts the typical star better.
+# As the warning says, use the posterior's own `loo`, which `az.compare` takes. The log score would be decided
+# by the giants, which the robust fit does not try to predict. A robust score asks who predicts the typical
+# star better.
 
 # %%
 fits = {"log-loss": sweep[0], "β-loss": robust}
-for score in ["robust"] if SMALL else ["log", "robust"]:
-    table = az.compare({name: fit.loo(key, score=score) for name, fit in fits.items()})
-    print(f"{score} score:", table[["rank", "elpd_diff", "dse"]], sep="\n")
+table = az.compare({name: fit.loo(key, score="robust") for name, fit in fits.items()})
+print(table[["rank", "elpd_diff", "dse"]])
+
+# %% [markdown]
+# The robust fit ranks first, but by less than the difference's standard error, `dse`. With 47 stars,
+# prediction alone does not decide: the case for the robust line is that the giants are another kind of star.
