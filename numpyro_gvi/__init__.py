@@ -15,8 +15,8 @@ from numpyro_gvi.divergences.wasserstein import Wasserstein
 from numpyro_gvi.duality.finite.game import finite_game
 from numpyro_gvi.errors import GVIError, GVIWarning
 from numpyro_gvi.exact.result import ExactPosterior
-from numpyro_gvi.guides.mixture import AutoMixture
 from numpyro_gvi.fitting.batches import Batches
+from numpyro_gvi.guides.mixture import AutoMixture
 from numpyro_gvi.gvi import GVI
 from numpyro_gvi.kernels import IMQ, RBF
 from numpyro_gvi.losses.abc import ABCLoss

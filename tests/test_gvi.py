@@ -81,6 +81,16 @@ def test_a_stock_elbo_gives_svis_numbers(elbo):
     assert gvi.posterior(found, Y).estimators["mu"] == type(elbo).__name__
 
 
+@pytest.mark.filterwarnings("ignore:mutable state is currently ignored")
+def test_a_stock_elbo_may_drop_its_mutable_state():
+    def model(y):
+        numpyro.primitives.mutable("seen", {"count": 0.0})
+        normal_mean(y)
+
+    found, wanted = (cls(model, guide, Adam(0.05), Trace_ELBO(2)).run(KEY, 5, Y) for cls in (GVI, SVI))
+    np.testing.assert_allclose(found.losses, wanted.losses, rtol=1e-5)
+
+
 def test_a_stock_elbo_with_a_point_guide_can_be_fitted():
     posterior = fit(normal_mean, Y + 2, guide=AutoDelta(normal_mean), loss=Trace_ELBO())
     assert posterior.params["mu_auto_loc"] == pytest.approx(1.64, abs=1e-2)

@@ -1,6 +1,7 @@
 """The public names and their arguments. A release may add to `public_names.txt`, and never take from it."""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +11,16 @@ from numpyro_gvi import contrib
 
 # The protocol between the objective and the built-in losses and divergences.
 INTERNAL = {"evaluate", "estimate", "named_estimate", "estimator", "coefficient", "law"}
-RESULTS = {"Posterior", "ExactPosterior", "Adversary"}
+INTERNAL |= {"over_particles", "log_masses", "is_jittered", "sample_with_score", "profile"}
+# Only the package builds these.
+RESULTS = {"Posterior", "ExactPosterior", "Adversary", "Bound", "Influence", "Sweep"}
+RESULTS |= {"Changepoints", "KSDPosterior", "RunLengths"}
 
 
 def arguments(fn):
     parameters = (part.replace(annotation=part.empty) for part in inspect.signature(fn).parameters.values())
-    return str(inspect.Signature([part for part in parameters if part.name != "self"]))
+    text = str(inspect.Signature([part for part in parameters if part.name != "self"]))
+    return re.sub(r"<function (\w+) at \w+>", r"\1", text)
 
 
 def offered():

@@ -22,7 +22,11 @@ def run_stock(
     """Repeat ``step``. The numbers are SVI's; the progress bar costs no dispatch for each step."""
     if not progress_bar or is_traced(state):
         return jax.lax.scan(lambda state, _: step(state), state, length=steps)
-    step = jax.jit(step)
+    step, history = jax.jit(step), []
+    # An ELBO of several particles drops the mutable state at its first step, which a loop cannot.
+    if (step.eval_shape(state)[0].mutable_state is None) != (state.mutable_state is None):
+        state, loss = step(state)
+        history.append(np.reshape(loss, 1))
 
     @jax.jit
     def chunk(state: SVIState, asked: int) -> tuple[SVIState, Any]:
@@ -34,9 +38,9 @@ def run_stock(
         empty = jax.tree.map(lambda leaf: jnp.zeros((_CHUNK, *leaf.shape), leaf.dtype), shapes)
         return jax.lax.fori_loop(0, asked, body, (state, empty))
 
-    history, taken = [], 0
+    taken = len(history)
     try:
-        with Progress(steps, True) as progress:
+        with Progress(steps - taken, True) as progress:
             while taken < steps:
                 asked, began = min(steps - taken, progress.steps), time.perf_counter()
                 later, losses = chunk(state, asked)

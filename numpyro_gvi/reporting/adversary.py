@@ -117,7 +117,8 @@ class Adversary:
 
     def _of_conflicts(self) -> list[str]:
         labels, z, pull = self._game.fitted.labels, self._columns["prior_z"], self._columns["drag"]
-        conflicts = [index for index in self._ranked() if abs(z[index]) > self.threshold]
+        ranked, is_conflict = self._ranked(), np.abs(z) > self.threshold
+        conflicts = ranked[is_conflict[ranked]].tolist()
         sentences = [
             f"{labels[i]} lies {abs(z[i]):.1f} prior sd from its prior's centre, and the prior holds it "
             f"{abs(pull[i]):.1f} standard errors from where the data point. Check that prior."
@@ -128,6 +129,14 @@ class Adversary:
         ]
         if conflicts[5:]:
             sentences.append(f"So do {listed([labels[i] for i in conflicts[5:]])}.")
+        # A conflict can be absorbed elsewhere, as by a scale that grows to excuse it.
+        moved = [i for i in ranked if not is_conflict[i] and abs(pull[i]) > LARGE_DRAG]
+        if conflicts and moved:
+            sentences.append(
+                f"The priors also hold {listed([labels[i] for i in moved], 5)} up to "
+                f"{np.abs(pull[moved]).max():.1f} standard errors from where the data point, which may hide "
+                "the conflict's effect."
+            )
         return sentences or [f"No prior conflicts with the data: no prior_z is beyond {self.threshold:.1f}."]
 
     def _of_the_guide(self) -> list[str]:

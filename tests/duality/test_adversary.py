@@ -296,3 +296,13 @@ def test_what_has_no_dual_is_unavailable_with_the_reason():
     assert np.isfinite(adversary.drag["mu"])
     with pytest.raises(GVIError, match="no dual is known"):
         adversary.perturbation({"mu": [0.0]})
+
+
+def test_a_conflict_that_a_scale_absorbs_is_traced_to_it():
+    def model(y):
+        variance = numpyro.sample("variance", dist.InverseGamma(2, 2))
+        mu = numpyro.sample("mu", dist.Normal(0, variance**0.5))
+        numpyro.sample("y", dist.Normal(mu, variance**0.5), obs=y)
+
+    adversary = fit(model, 40 + np.random.default_rng(0).normal(size=100)).adversary(KEY)
+    assert abs(adversary.drag["mu"]) < 2 and any("variance" in sentence for sentence in adversary.sentences)
