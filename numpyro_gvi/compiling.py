@@ -48,7 +48,9 @@ def sized_jit(*static_argnums: int, repeated: bool = False) -> Callable[[Callabl
             if is_traced((leaves, jax.device_put(0))):
                 return jitted(None)(*args)
             results = replication(leaves)
-            if work > _SMALL or results is not None:
+            # A program that runs once repays less, as its products of matrices go to a library anyway.
+            large = work > _SMALL and (repeated or args[0].layout.rows + args[0].layout.size > _SMALL)
+            if large or results is not None:
                 return jitted(None, results)(*args)
             return jitted(1 if repeated or work > _TINY else 0)(*args)
 

@@ -35,7 +35,9 @@ class Game:
 
     def __init__(self, fitted: Fitted, rng_key: Array) -> None:
         self.fitted, self.step = fitted, int(fitted.setting.step)
-        self.keys = np.asarray(_four_keys(rng_key))
+        # Drawn on the host, so that no program is compiled for it.
+        seed = np.asarray(jax.random.key_data(rng_key))
+        self.keys = np.random.default_rng(seed).integers(2**32, size=(4, 2), dtype=np.uint32)
         self.divergence = fitted.objective.divergence
         self.strength = float(self.divergence.strength(self.step))
         self.no_response = _STRUCTURES.get(jax.tree.structure(fitted), self._why_no_response)
@@ -201,11 +203,6 @@ class Game:
             1,
         )
         return float(gains.mean()), float(gains.std() / np.sqrt(len(gains)))
-
-
-@jax.jit
-def _four_keys(rng_key: Array) -> Array:
-    return jax.random.bits(rng_key, (4, 2), jnp.uint32)
 
 
 @sized_jit()

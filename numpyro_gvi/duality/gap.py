@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax import Array
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.divergences.metric import safe_sqrt
@@ -60,7 +59,13 @@ def pareto_shape(weights: np.ndarray) -> float:
     excess = tail[1:] - tail[0]
     if not excess[len(excess) // 2] > 0:
         return np.inf if excess[-1] > 1e-3 * tail[-1] else -np.inf
-    return float(scipy.stats.genpareto.fit(excess / excess[len(excess) // 2], 0.5, floc=0)[0])
+    # The posterior mean of Zhang and Stephens (2009), over their grid of shape / scale.
+    excess, size = excess / excess[len(excess) // 2], 30 + int(np.sqrt(len(excess)))
+    quartile = max(excess[len(excess) // 4], 1e-3)
+    ratios = (np.sqrt(size / (np.arange(size) + 0.5)) - 1) / (3 * quartile) - 1 / excess[-1]
+    shapes = np.log1p(ratios[:, None] * excess).mean(1)
+    likelihoods = len(excess) * (np.log(ratios / shapes) - shapes - 1)
+    return float(np.log1p(softmax(likelihoods) @ ratios * excess).mean())
 
 
 def judged(value: float, se: float, method: str, weights: np.ndarray, atom: float = 0.0) -> Gap:

@@ -18,10 +18,12 @@ from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.fitting.slopes import Slopes
 from numpyro_gvi.gaussians import LOG_SQRT_2PI
 from numpyro_gvi.keys import fixed_key, stream, streams
+from numpyro_gvi.tracing.fingerprint import Recent
 from numpyro_gvi.tracing.pair import Pair
 from numpyro_gvi.tracing.program import Noise
 
 GROUPS = 16
+_SAMPLABLE: Recent[bool] = Recent()
 
 
 class Quadratic(NamedTuple):
@@ -120,11 +122,15 @@ def _at_own_draws(fitted: Fitted, rng_key: Array, count: int, responds: bool) ->
 
 @sized_jit(2, 3)
 def _sampled(fitted: Fitted, rng_key: Array, from_q: int, from_prior: int) -> Array:
-    pair = fitted.pair(rng_key)
+    pair = fitted.pair(stream(rng_key, 1))
     return jnp.concatenate([pair.sample_q(from_q), *([pair.sample_prior(from_prior)] if from_prior else [])])
 
 
 def can_sample_prior(fitted: Fitted) -> bool:
+    return _SAMPLABLE.get(jax.tree.structure(fitted), lambda: _can_sample_prior(fitted))
+
+
+def _can_sample_prior(fitted: Fitted) -> bool:
     if fitted.objective.prior_factors or not all(latent.proper for latent in fitted.layout.latents.values()):
         return False
     try:
@@ -163,13 +169,13 @@ def draw_pool(
         )
     from_prior = count // 4 if can_sample_prior(fitted) else 0
     per_rung = GROUPS * max(1, count // GROUPS // len(ladder))
-    generator = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+    generator = np.random.default_rng(np.asarray(rng_key))
     laws = map(quadratic.tempered, ladder)
     rungs = [quadratic.to_points(generator.normal(mean, sd, (per_rung, len(mean)))) for mean, sd in laws]
-    drawn = np.asarray(_sampled(fitted, stream(rng_key, 1), count, from_prior))
+    drawn = np.asarray(_sampled(fitted, rng_key, count, from_prior))
     points = np.concatenate([drawn, *rungs]).astype(drawn.dtype)
     # The first draws come again at the end, to see whether the loss is the same.
-    found = at_points(fitted, np.concatenate([points, points[:GROUPS]]), responds)
+    found = jax.device_get(at_points(fitted, np.concatenate([points, points[:GROUPS]]), responds))
     noisy = not np.allclose(found[0][:GROUPS], found[0][-GROUPS:], rtol=1e-5, atol=1e-5, equal_nan=True)
     loss, log_q, log_prior, response, price = (np.asarray(part[:-GROUPS], float) for part in found)
     loss = np.where(np.isnan(loss), np.inf, loss)

@@ -31,6 +31,7 @@ from numpyro_gvi import (
     TotalVariation,
     Wasserstein,
 )
+from numpyro_gvi.duality.gap import pareto_shape
 from tests import zoo
 from tests.duality.reference import GAUSSIAN_GAPS
 from tests.models import KEY, STARS, Y, fit, normal_mean, regression
@@ -306,3 +307,9 @@ def test_a_conflict_that_a_scale_absorbs_is_traced_to_it():
 
     adversary = fit(model, 40 + np.random.default_rng(0).normal(size=100)).adversary(KEY)
     assert abs(adversary.drag["mu"]) < 2 and any("variance" in sentence for sentence in adversary.sentences)
+
+
+@pytest.mark.parametrize("shape", [-0.3, 0.3, 1.0])
+def test_the_pareto_shape_of_the_weights(shape):
+    weights = stats.genpareto(shape).ppf((np.arange(40_000) + 0.5) / 40_000)
+    assert pareto_shape(weights) == pytest.approx(shape, abs=0.03)
