@@ -89,7 +89,9 @@ def by_blackjax(problem, budget):
         return log_density(model, (problem,), {}, sites)[0]
 
     steps = 1000 * budget
-    method = blackjax.fullrank_vi(density, optax.adam(optax.cosine_decay_schedule(0.05, steps)), 4)
+    # Its default gradient estimator diverges at this step size.
+    adam = optax.adam(optax.cosine_decay_schedule(0.05, steps))
+    method = blackjax.fullrank_vi(density, adam, 4, stl_estimator=False)
 
     @jax.jit
     def run(key):

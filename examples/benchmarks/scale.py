@@ -16,7 +16,7 @@ from jobs import KEY, network, regression, row, seconds, simulated, table
 from numpyro.infer.autoguide import AutoNormal
 from numpyro.optim import Adam
 
-from numpyro_gvi import GVI, BetaLoss, GVIWarning, Renyi
+from numpyro_gvi import GVI, BetaLoss, GVIWarning, LogLoss, Renyi
 
 
 def megabytes():
@@ -29,16 +29,33 @@ def peak():
 
 
 def rows(size):
-    """The second call of each stage, which compiles nothing."""
+    """The time of each stage, with any compilation that the fit has not done."""
     x, y = simulated(size, 10)
     gvi, held = GVI(regression, loss=BetaLoss(0.3)), megabytes()
-    for _ in range(2):
-        times = [seconds(lambda: gvi.init(KEY, x, y, 256))]
-        posterior = gvi.fit(KEY, x, y, 256, max_steps=2048, progress_bar=False)
-        times.append(seconds(partial(posterior.observation_weights, x, y, 256)))
-        times.append(seconds(partial(posterior.adversary, KEY)))
-        times.append(seconds(partial(posterior.to_inference_data, KEY, 4)))
-    return [*times, peak() - held]
+    posterior = gvi.fit(KEY, x, y, 256, max_steps=2048, progress_bar=False)
+    stages = (
+        partial(gvi.init, KEY, x, y, 256),
+        partial(posterior.observation_weights, x, y, 256),
+        partial(posterior.adversary, KEY),
+        partial(posterior.to_inference_data, KEY, 4),
+    )
+    return [*map(seconds, stages), peak() - held]
+
+
+def robustness(latents):
+    """Held-out RMSE, where the noise is 1, over five data sets with 10% gross outliers."""
+    model, size, columns = (regression, 8000, 1000) if latents == 1001 else (network, 2000, 8)
+    errors = []
+    for seed in range(5):
+        x, y = map(np.asarray, simulated(size + 500, columns, seed))
+        dirty = y[:size] + 100 * (np.arange(size) % 10 == 0)
+        for loss in (LogLoss(), BetaLoss(0.3)):
+            fitted = GVI(model, loss=loss).fit(KEY, x[:size], dirty, max_steps=1024, progress_bar=False)
+            predicted = fitted.predict(KEY, x[size:], y[size:], num_samples=200)["y"].mean(0)
+            errors.append(
+                float(np.std(predicted - y[size:]) ** 2 + np.mean(predicted - y[size:]) ** 2) ** 0.5
+            )
+    return [min(errors[::2]), max(errors[1::2])]
 
 
 def latents(size):
@@ -80,5 +97,8 @@ if __name__ == "__main__":
         table("Latents, under Rényi", "Peak, MB")
         for size in (50_000, 500_000, 5_000_000):
             measured(latents, size)
+        table("Latents", "Log-loss, best of 5", "β = 0.3, worst of 5")
+        for size in (501, 1001):
+            measured(robustness, size)
         table("Fits", "After 10, MB", "After all, MB")
         measured(repeated, 200)
