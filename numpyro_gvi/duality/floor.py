@@ -10,10 +10,12 @@ from jax import Array
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.duality.pool import Quadratic
 from numpyro_gvi.fitting.fitted import Fitted
-from numpyro_gvi.fitting.newton import descend
+from numpyro_gvi.fitting.newton import at_rest, descend, minimise
 from numpyro_gvi.keys import fixed_key
 
 _STAGES, _STEPS = 6, 60
+# In rows times coordinates.
+_MOST_FOR_NEWTON = 10**5
 
 
 class Floor(NamedTuple):
@@ -31,12 +33,20 @@ def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple
     def loss(offset: Array) -> Array:
         return fitted.loss(fitted.model_at(start + along(basis, offset)), jnp.asarray(fixed_key()))
 
+    def readings(offset: Array) -> tuple[Array, Array, Array]:
+        here, nudged = jax.vmap(loss)(jnp.stack([offset, offset + nudge]))
+        return start + along(basis, offset), here, nudged
+
     def stage(offset: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
         offset = descend(loss, offset, _STEPS)
-        here, nudged = jax.vmap(loss)(jnp.stack([offset, offset + nudge]))
-        return offset, (start + along(basis, offset), here, nudged)
+        return offset, readings(offset)
 
-    return jax.lax.scan(stage, jnp.zeros_like(start), length=_STAGES)[1]
+    offset, stages = jax.lax.scan(stage, jnp.zeros_like(start), length=_STAGES)
+    if basis.ndim == 1 or fitted.layout.rows * len(start) > _MOST_FOR_NEWTON:
+        return stages
+    # First-order steps crawl down a funnel, as towards a scale of 0.
+    offset = minimise(lambda offset, _: (loss(offset)[None], None), at_rest(offset)).point
+    return jax.tree.map(lambda rest, last: jnp.concatenate([rest, last[None]]), stages, readings(offset))
 
 
 def find_floor(fitted: Fitted, quadratic: Quadratic, start: np.ndarray) -> Floor:
@@ -49,9 +59,7 @@ def find_floor(fitted: Fitted, quadratic: Quadratic, start: np.ndarray) -> Floor
     if not finite.any():
         return Floor(-np.inf, start, bool(np.all(losses != -np.inf)))
     best = np.argmin(np.where(finite, losses, np.inf))
-    falls = -np.diff(losses[finite])
+    falls = -np.diff(losses[:_STAGES][finite[:_STAGES]])
     runs_away = np.any(losses == -np.inf) or (len(falls) > 1 and falls[-1] > max(10, 0.9 * falls[0]))
-    # Down a funnel, as towards a scale of 0, the descent is slow but does not slow down.
-    runs_away |= len(falls) == _STAGES - 1 and falls.min() > 0.3 and falls[-1] > 0.6 * falls[1]
     on_a_needle = not nudged[best] - losses[best] < 100 + 1e-4 * abs(losses[best])
     return Floor(float(losses[best]), points[best], not (runs_away or on_a_needle))

@@ -129,7 +129,14 @@ class Adversary:
         ]
         if conflicts[5:]:
             sentences.append(f"So do {listed([labels[i] for i in conflicts[5:]])}.")
-        # A conflict can be absorbed elsewhere, as by a scale that grows to excuse it.
+        layout = self._game.fitted.layout
+        for name, flags in layout.unpack(is_conflict).items():
+            spreads = sorted(layout.latents[name].spread_parents - {name})
+            if flags.any() and spreads:
+                sentences.append(
+                    f"The spread of {name}'s prior is set by {listed(spreads)}, which may have grown to "
+                    "excuse the conflict and so hide its drag."
+                )
         moved = [i for i in ranked if not is_conflict[i] and abs(pull[i]) > LARGE_DRAG]
         if conflicts and moved:
             sentences.append(

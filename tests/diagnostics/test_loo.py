@@ -60,7 +60,7 @@ def test_bayes_gets_the_conjugate_answer_and_arvizs_own(bayes):
 def test_a_robust_fit_agrees_with_exact_refits_where_plain_loo_does_not(robust, left_out):
     wanted = logsumexp(stats.norm.logpdf(DIRTY, GRID), 0, left_out)
     np.testing.assert_allclose(by_row(robust.loo(KEY)), wanted, rtol=0.005)
-    with pytest.warns(UserWarning, match=r"az\.loo.* wrong .*Posterior\.loo") as heard:
+    with pytest.warns(UserWarning, match=r"az\.loo.* wrong .*\.loo\(rng_key\)") as heard:
         data = robust.to_inference_data(KEY, 4000)
     assert heard[0].filename == __file__ and "Posterior.loo" in data["log_likelihood"].attrs["warning"]
     assert by_row(az.loo(data, pointwise=True)).sum() < wanted.sum() - 5

@@ -247,7 +247,7 @@ def test_a_conditional_per_site_perturbation_has_the_divergence_as_its_mean():
     adversary = posterior.adversary(KEY)
     values = adversary.perturbation(posterior.sample(KEY, 8000))
     assert values.mean() - adversary.price == pytest.approx(
-        adversary.divergence, abs=6 * values.std() / 8000**0.5
+        adversary.divergence, abs=6 * float(values.std()) / 8000**0.5
     )
     assert "sum of divergences" in adversary.unavailable["gap"]
 
