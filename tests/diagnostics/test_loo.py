@@ -62,7 +62,7 @@ def test_a_robust_fit_agrees_with_exact_refits_where_plain_loo_does_not(robust, 
     np.testing.assert_allclose(by_row(robust.loo(KEY)), wanted, rtol=0.005)
     with pytest.warns(UserWarning, match=r"az\.loo.* wrong .*\.loo\(rng_key\)") as heard:
         data = robust.to_inference_data(KEY, 4000)
-    assert heard[0].filename == __file__ and "Posterior.loo" in data["log_likelihood"].attrs["warning"]
+    assert heard[0].filename == __file__ and ".loo(rng_key)" in data["log_likelihood"].attrs["warning"]
     assert by_row(az.loo(data, pointwise=True)).sum() < wanted.sum() - 5
 
 
