@@ -89,8 +89,8 @@ def by_blackjax(problem, budget):
         return log_density(model, (problem,), {}, sites)[0]
 
     steps = 1000 * budget
-    # Its default gradient estimator diverges at this step size.
-    adam = optax.adam(optax.cosine_decay_schedule(0.05, steps))
+    # It starts at unit covariance, so Adam must forget its first, huge gradients.
+    adam = optax.adam(optax.cosine_decay_schedule(0.02, steps), b2=0.99)
     method = blackjax.fullrank_vi(density, adam, 4, stl_estimator=False)
 
     @jax.jit

@@ -12,6 +12,7 @@ from jax import Array
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.divergences.base import Divergence
 from numpyro_gvi.divergences.kl import McAllester
+from numpyro_gvi.divergences.power import PowerDivergence
 from numpyro_gvi.divergences.renyi import Renyi
 from numpyro_gvi.divergences.wasserstein import Wasserstein
 from numpyro_gvi.duality import gap as gaps
@@ -76,7 +77,9 @@ class Game:
             ladder = self.quadratic.whole_ladder(4 / self.strength)
         else:
             ladder = np.array([1, 1, 0.5]) / self.kl_weight
-        return draw_pool(self.fitted, self.keys[2], self.quadratic, ladder, self.no_response is None)
+        # A power of the density ratio is noisier than its logarithm.
+        most = 1024 if self.joint and isinstance(self.joint[1], PowerDivergence) else 256
+        return draw_pool(self.fitted, self.keys[2], self.quadratic, ladder, self.no_response is None, most)
 
     @cached_property
     def floor(self) -> Floor:

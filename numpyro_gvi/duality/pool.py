@@ -145,10 +145,11 @@ def is_invertible(fitted: Fitted) -> bool:
 
 
 def draw_pool(
-    fitted: Fitted, rng_key: Array, quadratic: Quadratic, ladder: np.ndarray, responds: bool
+    fitted: Fitted, rng_key: Array, quadratic: Quadratic, ladder: np.ndarray, responds: bool, most: int
 ) -> Pool:
+    """``most`` bounds the draws from the guide in each group."""
     count = GROUPS * int(
-        np.clip(2 ** int(np.log2(1 + 2e5 / (fitted.layout.rows + fitted.layout.size))), 8, 256)
+        np.clip(2 ** int(np.log2(1 + 2e5 / (fitted.layout.rows + fitted.layout.size))), 8, most)
     )
     if not is_invertible(fitted):
         points, loss, log_q, log_prior, response, price = (

@@ -12,6 +12,7 @@ import numpy as np
 from numpyro_gvi.fitting.fitted import Fitted, draw_sites
 from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.storage.outline import bind_outline, families, is_scalar, outline_of, probe
+from numpyro_gvi.tracing.program import Program
 
 _MOST_DRAWS, _MOST_NUMBERS = 10_000, 10**7
 
@@ -42,10 +43,7 @@ def record_of(fitted: Fitted, guide: Any, static_kwargs: dict[str, Any]) -> dict
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         outline = outline_of(fitted.program.model.template.fill(fitted.data))
         program, data = bind_outline(fitted.program.model.fn, guide, outline)
-        if (program.param_shapes, program.mutable_shapes) == (
-            fitted.program.param_shapes,
-            fitted.program.mutable_shapes,
-        ):
+        if _variables(program) == _variables(fitted.program):
             densities = {k: float(v) for k, v in probe(program, data, fitted.setting.params).items()}
             record |= {"outline": outline, "probe": densities}
             blind = replace(fitted, program=program.whole(data), data=data)
@@ -56,6 +54,10 @@ def record_of(fitted: Fitted, guide: Any, static_kwargs: dict[str, Any]) -> dict
     # A deterministic site that is larger than all the latents is one of rows, and would give the data away.
     sites = [k for k, value in drawn.items() if k in layout.latents or value[0].size <= layout.size]
     return record | {"sites": sites, "draws": _draws(fitted, sites, drawn)}
+
+
+def _variables(program: Program) -> Any:
+    return jax.tree.flatten((program.param_shapes, program.mutable_shapes))
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
