@@ -8,7 +8,7 @@ import jupytext
 project = "numpyro-gvi"
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title = "furo", project
-exclude_patterns = ["_build"]
+exclude_patterns = ["_build", "jupyter_execute", ".jupyter_cache"]
 default_role = "literal"
 myst_heading_anchors = 3
 myst_enable_extensions = ["dollarmath"]
