@@ -106,6 +106,11 @@ class GVI(SVI):
     def _is_stock(self) -> bool:
         return not isinstance(self.loss, GeneralizedELBO)
 
+    @property
+    def _given_guide(self) -> Any:
+        """None stands for the default, which `guide` holds only once a model is bound."""
+        return self.guide if self._has_guide else None
+
     def _passes_through(self, state: SVIState | None = None) -> bool:
         """Whether SVI itself does the work. A state that `fit` made is ours even under a stock ELBO."""
         if state is not None:
@@ -132,9 +137,8 @@ class GVI(SVI):
             objective = pilot_objective(objective)
         if any(isinstance(value, Batches) for value in (*args, *kwargs.values())):
             raise GVIError("Batches can be only the first of the model's arguments, and only in fit.")
-        guide = self.guide if self._has_guide else None
         program, data = bind(
-            model or self.model, guide, objective, rng_key, args, kwargs | self.static_kwargs
+            model or self.model, self._given_guide, objective, rng_key, args, kwargs | self.static_kwargs
         )
         if objective is not None:
             objective.plan(program)
@@ -301,7 +305,7 @@ class GVI(SVI):
             raise GVIError(
                 "fit decides in Python when to stop, so it cannot run under jit or vmap. Use run there."
             )
-        stream, model, guide = None, None, self.guide if self._has_guide else None
+        stream, model, guide = None, None, self._given_guide
         if args and isinstance(args[0], Batches):
             stream = Stream(args[0])
             model = scaled_model(self.model, guide, objective, stream, args[1:], kwargs | self.static_kwargs)
@@ -436,7 +440,7 @@ class GVI(SVI):
             method=method,
             stock_loss=stock,
             choices=choices,
-            guide=self.guide if self._has_guide else None,
+            guide=self._given_guide,
             streamed=streamed,
         )
 

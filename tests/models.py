@@ -1,11 +1,13 @@
 """Models that several test files share, so that they share compiled programs too."""
 
+import warnings
+
 import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_gvi import GVI
+from numpyro_gvi import GVI, GVIWarning
 from tests import published
 
 KEY = jax.random.key(0)
@@ -14,6 +16,12 @@ Y = np.array([0.1, -0.2, 0.3, 0.0])
 
 def fit(model, *args, key=KEY, guide=None, optim=None, loss=None, divergence=None, **kwargs):
     return GVI(model, guide, optim, loss, divergence).fit(key, *args, progress_bar=False, **kwargs)
+
+
+def quiet_fit(*args, **kwargs):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", GVIWarning)
+        return fit(*args, **kwargs)
 
 
 def normal_mean(y):

@@ -95,8 +95,7 @@ class Game:
             root = isinstance(term, Wasserstein) and term.order == 2 and not term.squared
             if above_one or root or isinstance(term, McAllester):
                 failed.append(f"{term!r} is not convex in q, so the best response's price may be too low")
-        improper = [name for name, latent in self.fitted.layout.latents.items() if not latent.proper]
-        if improper := improper + list(self.fitted.objective.prior_factors):
+        if improper := self.fitted.improper_sites:
             failed.append(f"the prior is improper, or has an unknown normaliser, at {improper}")
         if not self.floor.bounded:
             failed.append("the loss has no lower bound")

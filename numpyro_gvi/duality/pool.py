@@ -131,7 +131,7 @@ def can_sample_prior(fitted: Fitted) -> bool:
 
 
 def _can_sample_prior(fitted: Fitted) -> bool:
-    if fitted.objective.prior_factors or not all(latent.proper for latent in fitted.layout.latents.values()):
+    if fitted.improper_sites:
         return False
     try:
         jax.eval_shape(lambda fitted: fitted.pair(jnp.asarray(fixed_key())).sample_prior(1), fitted)

@@ -36,11 +36,11 @@ def exact_posterior(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     *,
-    method: str = "auto",
-    num_chains: int = 4,
-    num_samples: int = 1000,
-    num_warmup: int = 500,
-    progress_bar: bool = True,
+    method: str,
+    num_chains: int,
+    num_samples: int,
+    num_warmup: int,
+    progress_bar: bool,
 ) -> ExactPosterior:
     """`GVI.exact`."""
     weight, term, conjugate = _divergence_of(gvi)
@@ -168,15 +168,11 @@ def _floor(target: Target, probes: Probes) -> Floor:
     return find_floor(target.fitted, frame, probes.points[np.argmin(probes.loss)])
 
 
-def _improper(fitted: Fitted) -> list[str]:
-    improper = [name for name, latent in fitted.layout.latents.items() if not latent.proper]
-    return improper + list(fitted.objective.prior_factors)
-
-
 def _assumptions(fitted: Fitted, term: Divergence, floor: Floor) -> list[str]:
+    improper = fitted.improper_sites
     failed = {
         f"{term!r} is not convex in q": isinstance(term, McAllester),
-        f"the prior is improper, or has an unknown normaliser, at {_improper(fitted)}": _improper(fitted),
+        f"the prior is improper, or has an unknown normaliser, at {improper}": improper,
         "the loss has no lower bound": not floor.bounded,
     }
     return [assumption for assumption, fails in failed.items() if fails]
@@ -184,7 +180,7 @@ def _assumptions(fitted: Fitted, term: Divergence, floor: Floor) -> list[str]:
 
 def _check_for_smc(fitted: Fitted, term: Divergence, floor: Floor) -> None:
     if not can_sample_prior(fitted):
-        cause = f"is improper at {_improper(fitted)}" if _improper(fitted) else "cannot be sampled"
+        cause = f"is improper at {fitted.improper_sites}" if fitted.improper_sites else "cannot be sampled"
         raise GVIError(
             f"SMC starts from the prior's draws, but the prior {cause}. Give it a proper prior that can be "
             'sampled, or use KL with method="nuts".'

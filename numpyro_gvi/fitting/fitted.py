@@ -51,6 +51,12 @@ class Fitted:
     def losses(self) -> dict[str, Loss]:
         return self.objective.losses(self.layout)
 
+    @property
+    def improper_sites(self) -> list[str]:
+        """Where the prior is improper, or has an unknown normaliser."""
+        improper = [name for name, latent in self.layout.latents.items() if not latent.proper]
+        return improper + list(self.objective.prior_factors)
+
     @cached_property
     def labels(self) -> list[str]:
         """A name for each unconstrained coordinate."""

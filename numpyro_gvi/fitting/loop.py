@@ -44,10 +44,9 @@ class Chunk(NamedTuple):
     finite: Any = True
 
 
-@sized_jit(0, 1, 2, repeated=True)
+@sized_jit(0, 1, repeated=True)
 def _chunk(
     stepper: Stepper,
-    watched: bool,
     guarded: bool,
     state: SVIState,
     objective: Objective,
@@ -58,6 +57,7 @@ def _chunk(
     origin: Params,
     travel: Params,
 ) -> Chunk:
+    watched = rate is not None
     step = partial(guarded_step, stepper) if guarded else stepper.step
     reference = data.first if isinstance(data, Stacked) else data
     ahead = BLOCK * stepper.particles * stepper.program.pieces.noise_size <= _MOST_NOISE
@@ -169,10 +169,10 @@ def chunks(
         if not asked:
             return
         inputs = state, objective, batches, asked, rate, persist, origin, travel
-        chunk = _chunk(stepper, watched, persist, *inputs)
+        chunk = _chunk(stepper, persist, *inputs)
         # Guards slow every step, so they are put only on a second try at a chunk that has failed.
         if not chunk.finite:
-            chunk = _chunk(stepper, watched, True, *inputs)
+            chunk = _chunk(stepper, True, *inputs)
         taken, losses, readings = jax.device_get((chunk.steps, chunk.losses, chunk.readings))
         readings = jax.tree.map(lambda leaf, blocks=taken // BLOCK: leaf[:blocks], readings)
         progress.record(losses[:taken], time.perf_counter() - began)
@@ -216,7 +216,7 @@ def traced_run(
 
     def run_chunk(carry: tuple[SVIState, Array], asked: Array) -> tuple[tuple[SVIState, Array], Array]:
         asked = jnp.where(carry[1], asked, 0)
-        chunk = _chunk(stepper, False, True, carry[0], objective, data, asked, None, persist, {}, {})
+        chunk = _chunk(stepper, True, carry[0], objective, data, asked, None, persist, {}, {})
         return (chunk.state, carry[1] & (chunk.steps == asked)), chunk.losses
 
     sizes = np.minimum(steps - np.arange(0, steps, size), size)

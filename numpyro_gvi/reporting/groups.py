@@ -63,7 +63,7 @@ def _draws(fitted: Fitted, rng_key: Array, count: int) -> Groups:
 
     guide_key, prior_key = jax.random.split(rng_key)
     groups = fitted.over_draws(from_guide, guide_key, count)
-    if all(latent.proper for latent in fitted.layout.latents.values()) and not fitted.objective.prior_factors:
+    if not fitted.improper_sites:
         with suppress(NotImplementedError):
             groups["prior"] = fitted.in_batches(from_prior, streams(prior_key, count))
     return groups

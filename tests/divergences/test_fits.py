@@ -1,6 +1,5 @@
 """Fits against exact optima."""
 
-import warnings
 from functools import cache
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 from numpyro.infer.autoguide import AutoDiagonalNormal
 from scipy import optimize
 
-from numpyro_gvi import IPM, GVIWarning, Renyi, Wasserstein
+from numpyro_gvi import IPM, Renyi, Wasserstein
 from tests.divergences.reference import (
     CONFLICT_FITS,
     DIVERGENCES,
@@ -20,7 +19,7 @@ from tests.divergences.reference import (
     OFFSETS,
 )
 from tests.divergences.test_values import PRIORS
-from tests.models import KEY, eight_schools, fit
+from tests.models import KEY, eight_schools, fit, quiet_fit
 
 slow = pytest.mark.slow
 
@@ -41,12 +40,6 @@ def moments(posterior):
     params = posterior.params
     sd = params["auto_scale"] if "auto_scale" in params else np.linalg.norm(params["auto_scale_tril"], axis=1)
     return np.asarray(params["auto_loc"]), np.asarray(sd)
-
-
-def quiet_fit(*args, **kwargs):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", GVIWarning)
-        return fit(*args, **kwargs)
 
 
 QUICK = [("renyi_0.5", 10), ("chi2", 1), ("hellinger2", 1)]

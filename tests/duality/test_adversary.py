@@ -1,7 +1,5 @@
 """The adversary's report against closed forms and quadrature."""
 
-import warnings
-
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -20,7 +18,6 @@ from numpyro_gvi import (
     FDivergence,
     Fisher,
     GVIError,
-    GVIWarning,
     Hellinger,
     JensenShannon,
     McAllester,
@@ -34,7 +31,7 @@ from numpyro_gvi import (
 from numpyro_gvi.duality.gap import pareto_shape
 from tests import zoo
 from tests.duality.reference import GAUSSIAN_GAPS
-from tests.models import KEY, STARS, Y, fit, normal_mean, regression
+from tests.models import KEY, STARS, Y, fit, normal_mean, quiet_fit, regression
 
 slow = pytest.mark.slow
 DIVERGENCES = {"kl": KL(), "chi2": ChiSquared(), "renyi": Renyi(0.5), "w2sq": Wasserstein(2, squared=True)}
@@ -52,12 +49,6 @@ def mean_field(_, mle):
 
 def banded(size, rho, height=20):
     return height * rho ** np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
-
-
-def quiet_fit(*args, **kwargs):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", GVIWarning)
-        return fit(*args, **kwargs)
 
 
 def gaussian_case(name, weight, size, rho):
