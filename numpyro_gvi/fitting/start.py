@@ -258,7 +258,8 @@ def _by_descent(search: _Search, own: Array | None) -> Start:
 
     scale = jnp.max(jnp.where(jax.lax.map(rise, scales) < len(point), scales, scales[-1]))
     loc = search.whole(point)
-    return Start(loc, jnp.full_like(loc, scale), loc[None], jnp.zeros(1))
+    # A guide soon widens. But a network that starts as wide as its rough fit allows loses units for good.
+    return Start(loc, jnp.full_like(loc, scale / 10), loc[None], jnp.zeros(1))
 
 
 @sized_jit(0)

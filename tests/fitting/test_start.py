@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import optax
 import pytest
-from numpyro.infer.autoguide import AutoMultivariateNormal
+from numpyro.infer import init_to_uniform
+from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 
 from numpyro_gvi import GVI, BetaLoss, GammaLoss
 from tests.models import (
@@ -146,3 +148,25 @@ def test_a_near_tie_is_reported():
     half = np.linspace(-1, 1, 20)
     posterior = fit(model, np.concatenate([half, half + 30]), loss=BetaLoss(0.5))
     assert "Another minimum is nearly as good" in posterior.notes[0]
+
+
+@slow
+def test_a_network_keeps_its_units_through_the_start():
+    def network(x, y=None):
+        first, bias, second = (
+            numpyro.sample(name, dist.Normal(0, 1).expand(shape).to_event())
+            for name, shape in {"first": [8, 50], "bias": [50], "second": [50]}.items()
+        )
+        mean = numpyro.deterministic("mean", jax.nn.relu(x @ first + bias) @ second)
+        noise = numpyro.param("noise", 0.5, constraint=dist.constraints.positive)
+        numpyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+    random = np.random.default_rng(0)
+    x = random.normal(size=(300, 8))
+    truth = x[:, 0] + 0.3 * np.abs(x[:, 1]) - 0.3 * np.abs(x[:, 2])
+    y = random.normal(truth, 0.05)
+    guide = AutoNormal(network, init_loc_fn=init_to_uniform(radius=0.3))
+    gvi = GVI(network, guide, optax.adam(1e-3), GammaLoss(0.25), num_particles=2)
+    posterior = gvi.posterior(gvi.run(KEY, 5000, x, y, progress_bar=False), x, y)
+    # A network that is left with its linear part alone is off by 0.25.
+    assert np.std(posterior.sample(KEY, 100)["mean"].mean(0) - truth) < 0.05
