@@ -10,7 +10,7 @@ from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.diagnostics.weights import SiteRows
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.fitting.monitor import moments
-from numpyro_gvi.fitting.slopes import slopes
+from numpyro_gvi.fitting.slopes import divergence_slope, slopes
 from numpyro_gvi.fitting.start import DISCOUNTED, Start
 from numpyro_gvi.keys import fixed_key
 from numpyro_gvi.tracing.data_checks import listed
@@ -142,7 +142,7 @@ def _of_divergence(fitted: Fitted) -> list[Finding | None]:
     )
     noise = found.loss.std(0) / np.sqrt(len(found.points) / 2)
     held = np.flatnonzero((distance > 3) & (np.abs(unbalanced) > 4 * noise))
-    held = held[np.argsort(-distance[held])]
+    held = _held_by_divergence(fitted, held[np.argsort(-distance[held])], pull)
     return [
         Finding(
             f"The posterior of {listed(list(map(repr, collapsed)))} has collapsed nearly to a point, because "
@@ -152,11 +152,21 @@ def _of_divergence(fitted: Fitted) -> list[Finding | None]:
         else None,
         Finding(
             f"The fit has ignored the data: {divergence!r} holds {listed([fitted.labels[i] for i in held])} "
-            f"up to {distance.max():.0f} standard errors nearer the prior than Bayes' rule would. {_SAFE}"
+            f"up to {distance[held].max():.0f} standard errors nearer the prior than Bayes' rule would. "
+            f"{_SAFE}"
         )
         if held.size
         else None,
     ]
+
+
+def _held_by_divergence(fitted: Fitted, suspects: np.ndarray, pull: np.ndarray) -> np.ndarray:
+    """Leave out the coordinates that are off balance for another reason, such as an optimiser's jitter."""
+    # A divergence of the rows' average has no counterpart in Bayes' rule, and its codes share an encoder.
+    if not suspects.size or any(term.couples_rows for term in fitted.objective.divergence.terms()):
+        return suspects[:0]
+    resistance = -np.sign(pull) * np.asarray(divergence_slope(fitted, fixed_key()))
+    return suspects[~(resistance < np.abs(pull) / 2)[suspects]]
 
 
 def rival_minimum(fitted: Fitted, start: Start | None) -> Finding | None:

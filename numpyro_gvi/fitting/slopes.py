@@ -9,7 +9,8 @@ from jax import Array
 
 from numpyro_gvi.compiling import sized_jit
 from numpyro_gvi.fitting.fitted import Fitted
-from numpyro_gvi.tracing.program import Noise
+from numpyro_gvi.guides.slots import slots_of
+from numpyro_gvi.tracing.program import Noise, Params
 
 #: The most coordinates for which whole Hessians are estimated.
 DENSE_CURVATURE = 200
@@ -83,3 +84,21 @@ def slopes(fitted: Fitted, rng_key: Array) -> Slopes:
     found = [np.asarray(part, float) for part in _gradients(fitted, rng_key, count)]
     usable = np.isfinite(np.hstack(found[:3])).all(1)
     return Slopes(*(part[usable] for part in found))
+
+
+@sized_jit()
+def divergence_slope(fitted: Fitted, rng_key: Array) -> Array:
+    """The divergence's gradient in each coordinate's mean; NaN where that is no parameter of the guide."""
+    program, setting = fitted.program, fitted.setting
+    slots = [slot for slot in slots_of(program) if not slot.logits]
+
+    def divergence(locs: Params) -> Array:
+        moved, noise = setting._replace(params=setting.params | locs), fitted.noise(rng_key, 16, paired=True)
+        terms = fitted.objective.terms(program, fitted.data, moved, noise, rng_key, precise=True)
+        return sum(terms.divergences.values(), jnp.zeros(()))
+
+    gradients = jax.grad(divergence)({slot.loc: setting.params[slot.loc] for slot in slots})
+    slope = jnp.full(fitted.layout.size, jnp.nan)
+    for slot in slots:
+        slope = slope.at[fitted.layout.indices(slot.latents)].set(gradients[slot.loc].ravel())
+    return slope

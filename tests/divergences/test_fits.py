@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import optax
 import pytest
 from numpyro.infer.autoguide import AutoDiagonalNormal
 from scipy import optimize
 
-from numpyro_gvi import IPM, Renyi, Wasserstein
+from numpyro_gvi import GVI, IPM, Renyi, Wasserstein
 from tests.divergences.reference import (
     CONFLICT_FITS,
     DIVERGENCES,
@@ -138,3 +139,11 @@ def test_the_critic_and_the_assignment_find_the_optimum_of_the_1_distance(diverg
         located, guide=posterior._fitted.program.guide, params=posterior.params, num_samples=2
     )
     assert draws(KEY, np.zeros(2))["mean"].shape == (2, 2)
+
+
+def test_a_run_that_is_short_of_its_optimum_does_not_blame_the_divergence():
+    mean = np.full(10, 3.0)
+    gvi = GVI(located, mean_field(located, 10), optax.sgd(1e-6), divergence=Renyi(2.0) / 100)
+    start = {"auto_loc": np.full(10, 0.5), "auto_scale": np.full(10, 0.2)}
+    posterior = gvi.posterior(gvi.run(KEY, 64, mean, init_params=start, progress_bar=False), mean)
+    assert posterior.status == "max_steps" and "ignored" not in " ".join(posterior.notes)
