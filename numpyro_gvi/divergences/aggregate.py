@@ -26,7 +26,8 @@ class Aggregate(Divergence):
     Parameters
     ----------
     divergence
-        `MMD`, `Wasserstein` or `IPM`, or a sum of them: the average has draws, but no density.
+        `MMD`, `Wasserstein`, `IPM`, a `Divergence` of your own that needs only draws, or a sum of them.
+        The average has no density.
 
     References
     ----------
@@ -44,7 +45,8 @@ class Aggregate(Divergence):
     def __init__(self, divergence: Divergence) -> None:
         self.divergence = checked_divergence(divergence)
         for term in divergence.terms():
-            if not isinstance(term, Metric) or term.space != "unconstrained":
+            is_users = type(term).estimate is Divergence.estimate
+            if not is_users and not (isinstance(term, Metric) and term.space == "unconstrained"):
                 raise GVIError(
                     f"Aggregate cannot use {term!r}: an average of posteriors has draws in unconstrained "
                     "space, but no density. Use MMD, Wasserstein or IPM."
@@ -88,6 +90,11 @@ class _Rows(Pair):
 
     def prior_gaussian(self, *, stepwise: bool = False) -> None:
         return None
+
+    def log_q(self, point: Array | None = None) -> Array:
+        raise self.refusal("an average of posteriors has no density. Use sample_q and sample_prior.")
+
+    log_prior = log_q
 
     def sample_q(self, count: int) -> Array:
         return self._pick(self._whole.sample_q, count, 6)

@@ -119,10 +119,29 @@ def test_aggregate_compares_the_average_posterior_with_one_rows_prior(batch):
     )
 
 
+class MeanGap(Divergence):
+    def between(self, pair):
+        return jnp.sum((pair.sample_q(50).mean(0) - pair.sample_prior(50).mean(0)) ** 2)
+
+
+def test_aggregate_refuses_a_users_divergence_that_asks_for_a_density():
+    class LogRatio(Divergence):
+        def between(self, pair):
+            return jax.vmap(pair.log_q)(pair.sample_q(4)).mean()
+
+    def model():
+        with numpyro.plate("rows", 4):
+            numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Normal(0, 1)), 1), obs=Y)
+
+    with pytest.raises(GVIError, match=r"'z'.*no density"):
+        GVI(model, divergence=Aggregate(LogRatio())).init(KEY)
+
+
 @pytest.mark.parametrize(
     "divergence",
     [
         MMD(),
+        pytest.param(MeanGap(), marks=pytest.mark.slow),
         pytest.param(IPM(), marks=pytest.mark.slow),
         pytest.param(Wasserstein(2, squared=True), marks=pytest.mark.slow),
     ],
