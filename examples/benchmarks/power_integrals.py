@@ -1,8 +1,8 @@
 """The cost of a β-loss step against a log-loss step, for each route to the power integral.
 
 A step is one Adam update of `GeneralizedELBO`, with AutoNormal and one particle, on a regression with
-five covariates. Steps run in a compiled loop. The two losses take turns, and each figure is the median
-process CPU time.
+five covariates. Steps run in a compiled loop. The two losses take turns, and each figure is a median
+of process CPU time. The ratio has its quartiles beside it.
 
     python examples/benchmarks/power_integrals.py [--rows 1000] [likelihood ...]
 """
@@ -27,8 +27,8 @@ from numpyro_gvi import BetaLoss, GeneralizedELBO, LogLoss, Loss
 from numpyro_gvi.losses.integrals import power_integral_route
 
 COVARIATES = 5
-ROUNDS = 9
-SECONDS_PER_ROUND = 0.1
+ROUNDS = 61
+SECONDS_PER_ROUND = 0.02
 
 Likelihood = Callable[[jax.Array, jax.Array], dist.Distribution]
 
@@ -96,7 +96,7 @@ def cpu_seconds(function: Callable[..., Any], *arguments: Any) -> float:
 
 
 def measure(likelihood: Likelihood, rows: int) -> tuple[str, np.ndarray, np.ndarray]:
-    """The route, then the seconds for a step and for compiling, with the log-loss and the β-loss."""
+    """The route, then the seconds of a step in each round and of compiling, under both losses."""
     x = jnp.asarray(np.random.default_rng(0).normal(size=(rows, COVARIATES)))
     predictor = x @ jnp.full(COVARIATES, 0.2)
     y = jax.jit(lambda p: likelihood(p, jnp.ones(())).sample(jax.random.key(1)))(predictor)
@@ -109,7 +109,7 @@ def measure(likelihood: Likelihood, rows: int) -> tuple[str, np.ndarray, np.ndar
     ]
     return (
         power_integral_route(likelihood(predictor, jnp.ones(())), "y"),
-        np.median(rounds, 0),
+        np.array(rounds),
         np.array(compiling),
     )
 
@@ -125,8 +125,10 @@ def main() -> None:
     print("| Likelihood | Route | Log-loss, µs | β-loss, µs | Ratio | Compile, log / β, s |")
     print("|---|---|---|---|---|---|")
     for name in options.likelihoods or LIKELIHOODS:
-        route, (plain, robust), compiling = measure(LIKELIHOODS[name], options.rows)
-        figures = f"{plain * 1e6:,.0f} | {robust * 1e6:,.0f} | {robust / plain:.2f}"
+        route, rounds, compiling = measure(LIKELIHOODS[name], options.rows)
+        plain, robust = 1e6 * np.median(rounds, 0)
+        low, ratio, high = np.percentile(rounds[:, 1] / rounds[:, 0], [25, 50, 75])
+        figures = f"{plain:,.0f} | {robust:,.0f} | {ratio:.2f} ({low:.2f} to {high:.2f})"
         print(f"| {name} | {route} | {figures} | {compiling[0]:.1f} / {compiling[1]:.1f} |", flush=True)
 
 

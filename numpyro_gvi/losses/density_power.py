@@ -12,13 +12,13 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.losses.base import Loss, RowLosses, only_fit_chooses
 from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
 from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
-from numpyro_gvi.numerics import box_cox, log_mean_exp
+from numpyro_gvi.numerics import box_cox, log_mean_exp, stored
 from numpyro_gvi.pytree import number
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.wrappers import innermost
 
 # A row whose weight is below exp(-80) adds nothing in float32, but its gradient can be 0 * inf.
-_NEGLIGIBLE = math.exp(-80)
+_LOG_NEGLIGIBLE = -80.0
 # A lone vector longer than this is taken for a whole data set, as in a Gaussian process.
 _WIDEST_LONE_EVENT = 10
 
@@ -74,14 +74,13 @@ class DensityPowerLoss(Loss):
 
     def _unweighted(self, observation: Observation, rng_key: Array, log_unit: Any) -> RowLosses:
         power = self.power
-        log_integral = log_power_integral(observation.distribution, power, rng_key)
+        log_integral = stored(log_power_integral(observation.distribution, power, rng_key))
         # A divergent row has an infinite loss. Kept out of the arithmetic, it spoils no other row.
         diverges = jnp.isposinf(log_integral)
         log_integral = jnp.where(diverges, 0.0, log_integral)
-        log_density = jax.lax.stop_gradient(observation.log_prob())
+        log_density = stored(jax.lax.stop_gradient(observation.log_prob()))
         log_relative = jax.lax.stop_gradient(jnp.where(power == 0, 0.0, power * log_density) - log_integral)
-        # XLA stores the result of exp. Without it, each use of `far` would recompute the density.
-        far = jnp.exp(log_relative) < _NEGLIGIBLE
+        far = log_relative < _LOG_NEGLIGIBLE
         log_density = jnp.where(far, -jnp.inf, _moving_like(log_density, observation.only(~far).log_prob()))
         shift = log_unit / jnp.where(power == 0, 1.0, power)
         values = self._combine(log_density - shift, log_integral, log_unit) - shift

@@ -10,6 +10,11 @@ from jax import Array
 from numpyro_gvi.tracing.private import mask_of
 
 WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
+TRUNCATIONS = (
+    dist.LeftTruncatedDistribution,
+    dist.RightTruncatedDistribution,
+    dist.TwoSidedTruncatedDistribution,
+)
 
 
 def innermost(distribution: dist.Distribution) -> dist.Distribution:
@@ -51,10 +56,14 @@ def typical_value(distribution: dist.Distribution) -> Array:
     value = bare.support.feasible_like(jnp.zeros(bare.shape()))
     if isinstance(bare, dist.Cauchy | dist.StudentT):
         centre = bare.loc
-    elif isinstance(bare, dist.HalfCauchy):
+    elif isinstance(bare, dist.HalfCauchy | dist.Weibull):
         centre = bare.scale
     elif isinstance(bare, dist.LogNormal):
         centre = jnp.exp(bare.loc)
+    elif isinstance(bare, TRUNCATIONS):
+        low, high = getattr(bare, "low", -jnp.inf), getattr(bare, "high", jnp.inf)
+        margin = jnp.minimum(bare.base_dist.scale, high - low) / 2
+        centre = jnp.clip(bare.base_dist.loc, low + margin, high - margin)
     else:
         try:
             centre = bare.mean

@@ -1,11 +1,16 @@
-"""Gamma-function expressions with their large terms cancelled by hand, so float32 is enough."""
+"""Special functions with their large terms cancelled by hand, so float32 is enough.
+
+Derivatives are by hand too: on a CPU each division, log and exp is a pass over the rows.
+"""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -15,27 +20,26 @@ LOG_2PI = math.log(2 * math.pi)
 def stirling_remainder(x: Any) -> Array:
     """``log Γ(x) - (x - 1/2) log x + x - log(2π) / 2`` for ``x > 0``."""
     is_small = x < 6
-    small = jnp.where(is_small, x, 1.0)
-    inverse = 1 / jnp.where(is_small, small + 6, x)
+    small, inverse = jnp.where(is_small, x, 1.0), 1 / jnp.where(is_small, x + 6, x)
     w = inverse * inverse
     series = inverse * (1 / 12 - w * (1 / 360 - w * (1 / 1260 - w * (1 / 1680 - w / 1188))))
     # Six steps of Γ(x + 1) = x Γ(x) lift a small argument to where the series holds.
     pair = small * (small + 6)
-    steps = (pair + 5) * (pair + 8) * (small + 3) / (small + 6) ** 5
-    lift = (small + 0.5) * jnp.log1p(6 / small) - 6 - jnp.log(steps)
+    steps = (pair + 5) * (pair + 8) * (small + 3) * jnp.where(is_small, inverse, 1.0) ** 5
+    lift = -(small + 0.5) * jnp.log(small * inverse) - 6 - jnp.log(steps)
     return series + jnp.where(is_small, lift, 0.0)
 
 
 @jax.jit
 def _stirling_slope(x: Array) -> Array:
-    """The derivative by hand, which is a fraction of the size of the automatic one."""
     is_small = x < 6
-    small = jnp.where(is_small, x, 1.0)
-    w = 1 / jnp.where(is_small, small + 6, x) ** 2
+    small, inverse = jnp.where(is_small, x, 1.0), 1 / jnp.where(is_small, x + 6, x)
+    w = inverse * inverse
     series = -w * (1 / 12 - w * (1 / 120 - w * (1 / 252 - w * (1 / 240 - w / 132))))
     pair = small * (small + 6)
-    steps = (small + 3) * (2 / (pair + 5) + 2 / (pair + 8) + 1 / (pair + 9) + 1 / pair)
-    return series + jnp.where(is_small, jnp.log1p(6 / small) - steps, 0.0)
+    inner, outer = (pair + 5) * (pair + 8), pair * (pair + 9)
+    steps = (small + 3) * ((4 * pair + 26) * outer + (2 * pair + 9) * inner) / (inner * outer)
+    return series - jnp.where(is_small, jnp.log(small * inverse) + steps, 0.0)
 
 
 stirling_remainder.defjvps(lambda tangent, _, x: tangent * _stirling_slope(x))
@@ -46,17 +50,46 @@ def log_gamma_tilt(shape: Any, shift: Any, power: Any) -> Array:
 
     It is ``inf`` for ``A <= 0``, where the integral behind ``Γ(A)`` diverges.
     """
+    shape, shift, power = (jnp.asarray(part, float) for part in (shape, shift, power))
+    converges = is_above((1 + power) * shape, -shift)
+    return jnp.where(converges, _tilt(shape, jnp.where(converges, shift, 0.0), power), jnp.inf)
+
+
+@jax.custom_jvp
+def _tilt(shape: Array, shift: Array, power: Array) -> Array:
     c = 1 + power
-    converges = is_above(c * shape, -shift)
-    shift = jnp.where(converges, shift, 0.0)
     tilted = c * shape + shift
-    value = (
+    return (
         (tilted - 0.5) * jnp.log1p(shift / (c * shape))
         + (shift + power / 2) * jnp.log(shape)
         - (shift + (jnp.log1p(power) + power * LOG_2PI) / 2)
         + (stirling_remainder(tilted) - c * stirling_remainder(shape))
     )
-    return jnp.where(converges, value, jnp.inf)
+
+
+def _digamma_less_log(x: Array) -> Array:
+    return _stirling_slope(x) - 0.5 / x
+
+
+@partial(_tilt.defjvp, symbolic_zeros=True)
+def _tilt_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    shape, shift, c = primals[0], primals[1], 1 + primals[2]
+    # ψ(A) - log(c shape)
+    excess = jnp.log1p(shift / (c * shape)) + _digamma_less_log(c * shape + shift)
+    slopes = (
+        c * (excess - _digamma_less_log(shape)),
+        excess + jnp.log(shape),
+        shape * excess - shift / c + (jnp.log(shape) - LOG_2PI) / 2 - stirling_remainder(shape),
+    )
+    value = _tilt(*primals)
+    return value, along(slopes, tangents, value)
+
+
+def along(slopes: tuple[Array, ...], tangents: tuple[Any, ...], like: Array) -> Array:
+    """The change that these tangents make. The slopes of arguments that do not move are never computed."""
+    pairs = zip(slopes, tangents, strict=True)
+    changes = (slope * tangent for slope, tangent in pairs if not isinstance(tangent, SymbolicZero))
+    return sum(changes, jnp.zeros_like(like))
 
 
 def is_above(x: Any, bound: Any) -> Array:

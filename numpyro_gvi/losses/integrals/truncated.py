@@ -9,11 +9,11 @@ from jax.scipy.special import log_ndtr
 
 from numpyro_gvi.losses.integrals.axis import is_absent
 from numpyro_gvi.losses.integrals.general import integrand_of
-from numpyro_gvi.losses.integrals.knots import TRUNCATIONS
+from numpyro_gvi.losses.integrals.half_line import log_half_line_factor
 from numpyro_gvi.losses.integrals.quadrature import log_integral_and_mass
 from numpyro_gvi.losses.integrals.route import CLOSED_FORM, QUADRATURE, Route, rule
 from numpyro_gvi.losses.integrals.scalar_forms import normal
-from numpyro_gvi.tracing.wrappers import innermost
+from numpyro_gvi.tracing.wrappers import TRUNCATIONS, innermost
 
 # No Normal mass that a float can hold lies this many standard deviations out.
 _FAR = 1e4
@@ -58,6 +58,12 @@ def _log_normal_mass(low: Array, high: Array) -> Array:
 def _truncated(d: Any) -> Route:
     def log_integral(power: Any, _: Array) -> Array:
         window = getattr(d, "low", -jnp.inf), getattr(d, "high", jnp.inf)
+        if window_route_name(d.base_dist) == CLOSED_FORM and any(map(is_absent, window)):
+            side, end = (-1, window[0]) if is_absent(window[1]) else (1, window[1])
+            # With a scale for each row, its two gradients are summed over the rows together.
+            base = dist.Normal(d.base_dist.loc, jnp.broadcast_to(d.base_dist.scale, d.batch_shape))
+            z = side * _standardised(base, jnp.asarray(end, float))
+            return normal(base, power) + log_half_line_factor(z, 1 + power)
         log_raised, log_mass = log_window_integral_and_mass(d.base_dist, *window, d.batch_shape, power)
         return log_raised - (1 + power) * log_mass
 
