@@ -19,7 +19,7 @@ from numpyro_gvi.numerics import stored
 def _tail_coefficients(degree: int) -> np.ndarray:
     """Of the polynomial in ``2t - 1`` that is ``Φ(-x) exp(x² / 2) / t``, where ``t = 3 / (3 + x)``."""
 
-    def smooth(u: np.ndarray) -> np.ndarray:
+    def smooth(u: Any) -> Any:
         t = (u + 1) / 2
         return erfcx((3 / t - 3) / math.sqrt(2)) / (2 * t)
 
@@ -29,7 +29,7 @@ def _tail_coefficients(degree: int) -> np.ndarray:
 def _mass_and_height(x: Array) -> tuple[Array, Array]:
     """``Φ(x)`` and ``φ(x)``; below 0, both over ``exp(-x² / 2)``."""
     below = x < 0
-    t, scaled = 3 / (3 + jnp.where(below, -x, x)), 0.0
+    t, scaled = 3 / (3 + jnp.where(below, -x, x)), jnp.zeros_like(x)
     for coefficient in _tail_coefficients(8 if x.dtype == np.float32 else 24)[::-1]:
         scaled = scaled * (2 * t - 1) + float(coefficient)
     height = jnp.exp(jnp.where(below, 0.0, -(x**2) / 2))
