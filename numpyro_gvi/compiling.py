@@ -13,7 +13,7 @@ import jax
 from numpyro_gvi.pytree import is_traced
 from numpyro_gvi.sharding import replication
 
-# In rows times coordinates.
+# In rows times coordinates, and in rows plus coordinates.
 _TINY, _SMALL = 5_000, 100_000
 
 
@@ -22,7 +22,7 @@ def _options(level: int) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
     options: dict[str, Any] = {"xla_backend_optimization_level": level}
-    # The older emitters are quicker, but not every JAX has them.
+    # The older emitters compile sooner and run no slower, but not every JAX has them.
     with_older_emitters = options | {"xla_cpu_use_fusion_emitters": False}
     try:
         jax.jit(lambda: 0).lower().compile(with_older_emitters)
@@ -49,10 +49,9 @@ def sized_jit(*static_argnums: int, repeated: bool = False) -> Callable[[Callabl
                 return jitted(None)(*args)
             results = replication(leaves)
             # A program that runs once repays less, as its products of matrices go to a library anyway.
-            large = work > _SMALL and (repeated or args[0].layout.rows + args[0].layout.size > _SMALL)
-            if large or results is not None:
+            if results is not None or args[0].layout.rows + args[0].layout.size > _SMALL:
                 return jitted(None, results)(*args)
-            return jitted(1 if repeated or work > _TINY else 0)(*args)
+            return jitted(2 if repeated and work > _TINY else int(repeated or work > _TINY))(*args)
 
         return call
 
