@@ -111,10 +111,6 @@ class Objective(Node):
             found[name] = observations[name], loss.evaluate(observations[name], key, log_units.get(name, 0.0))
         return found
 
-    def total_loss(self, layout: Layout, run: ModelRun, log_units: dict[str, Array], rng_key: Array) -> Array:
-        rows = self.rows(layout, run, log_units, rng_key).values()
-        return sum((observation.total(losses.values) for observation, losses in rows), jnp.zeros(()))
-
     def pair(
         self,
         program: Program,

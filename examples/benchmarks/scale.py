@@ -3,6 +3,7 @@
 Usage: python examples/benchmarks/scale.py
 """
 
+import gc
 import json
 import resource
 import subprocess
@@ -11,6 +12,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 from jobs import KEY, network, regression, row, seconds, simulated, table
 from numpyro.infer.autoguide import AutoNormal
@@ -25,21 +27,23 @@ def megabytes():
 
 
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
 
 
 def rows(size):
     """The time of each stage, with any compilation that the fit has not done."""
-    x, y = simulated(size, 10)
+    x, y = jax.block_until_ready(simulated(size, 10))
+    # Let go of the simulation's own copy of the data, and forget the peak that it made.
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
     gvi, held = GVI(regression, loss=BetaLoss(0.3)), megabytes()
     posterior = gvi.fit(KEY, x, y, 256, max_steps=2048, progress_bar=False)
-    stages = (
-        partial(gvi.init, KEY, x, y, 256),
-        partial(posterior.observation_weights, x, y, 256),
-        partial(posterior.adversary, KEY),
-        partial(posterior.to_inference_data, KEY, 4),
-    )
-    return [*map(seconds, stages), peak() - held]
+    stages = partial(gvi.init, KEY, x, y, 256), partial(posterior.observation_weights, x, y, 256)
+    times, kept = [*map(seconds, (*stages, partial(posterior.adversary, KEY)))], {}
+    before_export = peak() - held
+    times.append(seconds(lambda: kept.update(posterior.to_inference_data(KEY, 4).items())))
+    result = sum(group.nbytes for group in kept.values()) / 2**20
+    return [*times, before_export, result, peak() - held - result]
 
 
 def robustness(latents):
@@ -90,7 +94,9 @@ if __name__ == "__main__":
             "Weights, s",
             "Adversary, s",
             "Export of 4 draws, s",
-            "Peak beyond the data, MB",
+            "Peak before the export, MB",
+            "The export, MB",
+            "Peak beyond it, MB",
         )
         for size in (10**5, 10**6, 10**7):
             measured(rows, size)

@@ -13,6 +13,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting.binding import bind
 from numpyro_gvi.fitting.fitted import Fitted
 from numpyro_gvi.keys import fixed_key
+from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.program import Noise
 
 
@@ -28,14 +29,17 @@ class SiteRows(NamedTuple):
 
 @sized_jit()
 def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, Array, Array]]:
-    def at_draw(noise: Noise) -> dict[str, tuple[Array, ...]]:
+    def of_rows(run: ModelRun, key: Array) -> dict[str, tuple[Array, ...]]:
         found = {}
-        for name, (site, losses) in fitted.rows(fitted.run(noise).model, noise.key).items():
+        for name, (site, losses) in fitted.rows(run, key).items():
             loss = fitted.losses[name]
             log_density = site.log_prob() if loss.needs_density and loss.redescends else jnp.zeros(site.shape)
             both = losses.log_relative_weights, log_density
             found[name] = tuple(jnp.where(site.mask, jnp.maximum(part, -1e30), jnp.nan) for part in both)
         return found
+
+    def at_draw(noise: Noise) -> dict[str, tuple[Array, ...]]:
+        return fitted.by_rows(of_rows, fitted.run(noise).model, noise.key)
 
     count = 128 if fitted.layout.rows < 10**4 else 16
     means = fitted.over_draws(at_draw, jnp.asarray(fixed_key()), count, paired=True, mean=True)

@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.compiling import sized_jit
+from numpyro_gvi.fitting.row_blocks import in_row_blocks, plate_to_cut
 from numpyro_gvi.fitting.stepper import Stepper
 from numpyro_gvi.keys import fixed_key, streams
 from numpyro_gvi.losses.base import Loss, RowLosses
@@ -21,7 +22,7 @@ from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.pair import Pair
-from numpyro_gvi.tracing.program import Noise, Program, Run
+from numpyro_gvi.tracing.program import PARTICLE_AXES, Noise, Program, Run
 
 # Draws are evaluated in batches that hold about this many rows and coordinates together.
 _BATCH_ELEMENTS = 2**20
@@ -85,9 +86,22 @@ class Fitted:
     def rows(self, run: ModelRun, rng_key: Array) -> dict[str, tuple[Observation, RowLosses]]:
         return self.objective.rows(self.layout, run, self.setting.log_units, rng_key)
 
+    def by_rows(self, fn: Callable[[ModelRun, Array], Any], run: ModelRun, rng_key: Array) -> Any:
+        """``fn(run, rng_key)``, in blocks if the model is tall and its rows stand alone."""
+        if self.objective.couples_rows:
+            return fn(run, rng_key)
+        return in_row_blocks(fn, self.program.model, self.data, self.setting.params, run, rng_key)
+
+    def site_losses(self, run: ModelRun, rng_key: Array) -> dict[str, Array]:
+        def values(run: ModelRun, key: Array) -> dict[str, Array]:
+            return {name: losses.values for name, (_, losses) in self.rows(run, key).items()}
+
+        sites = run.observations
+        return {name: sites[name].total(rows) for name, rows in self.by_rows(values, run, rng_key).items()}
+
     def loss(self, run: ModelRun, rng_key: Array) -> Array:
         """L: the weighted loss of all the data."""
-        return self.objective.total_loss(self.layout, run, self.setting.log_units, rng_key)
+        return sum(self.site_losses(run, rng_key).values(), jnp.zeros(()))
 
     def log_prior(self, run: ModelRun) -> Array:
         """In unconstrained space, with the factors that were assigned to the prior."""
@@ -173,7 +187,10 @@ def repeated_terms(fitted: Fitted, rng_key: Array) -> tuple[dict[str, Array], di
     def of_batch(key: Array) -> Any:
         noise = fitted.noise(key, particles, paired=True)
         terms = fitted.objective.terms(fitted.program, fitted.data, fitted.setting, noise, key, precise=True)
-        return terms.losses, terms.divergences
+        if plate_to_cut(fitted.program.model) is None:
+            return terms.losses, terms.divergences
+        each = jax.vmap(lambda own: fitted.site_losses(fitted.run(own).model, own.key), (PARTICLE_AXES,))
+        return jax.tree.map(jnp.mean, each(noise)), terms.divergences
 
     particles = int(np.clip(2**16 // (fitted.layout.rows + fitted.layout.size), 2, 256)) // 2 * 2
     return jax.lax.map(of_batch, streams(rng_key, 16))

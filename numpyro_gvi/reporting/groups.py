@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,6 +37,11 @@ def site_values(layout: Layout, run: ModelRun) -> dict[str, Array]:
 
 def groups_at(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
     """One draw's entry in each group that has draws from the posterior."""
+    by_row = fitted.by_rows(partial(_groups_of_rows, fitted), run, rng_key)
+    return by_row | {"posterior": site_values(fitted.layout, run)}
+
+
+def _groups_of_rows(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
     groups: Groups = {"posterior_predictive": {}, "log_likelihood": {}, "pointwise_loss": {}}
     for index, (name, site) in enumerate(run.observed_sites.items()):
         if not site.is_factor:
@@ -47,7 +53,7 @@ def groups_at(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
         groups["pointwise_loss"][name] = jnp.where(site.mask, losses.values, 0.0)
         if fitted.losses[name].needs_density:
             groups["log_likelihood"][name] = jnp.where(site.mask, site.log_prob(), 0.0)
-    return groups | {"posterior": site_values(fitted.layout, run)}
+    return groups
 
 
 @sized_jit(2, repeated=True)
