@@ -149,6 +149,18 @@ def test_new_data_a_new_power_and_a_new_optimiser_compile_nothing():
     assert names == []
 
 
+def test_a_new_autoguide_of_a_subsampled_model_compiles_nothing():
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 1))
+        with numpyro.plate("rows", len(y), subsample_size=2) as rows:
+            numpyro.sample("y", dist.Normal(mu, 1), obs=jnp.asarray(y)[rows])
+
+    GVI(model, AutoNormal(model), Adam(0.1)).init(KEY, Y)
+    with compilations() as names:
+        GVI(model, AutoNormal(model), Adam(0.1)).init(KEY, Y)
+    assert names == []
+
+
 def test_update_in_a_python_loop_compiles_once():
     gvi = GVI(normal_mean, guide, Adam(0.123))
     state = gvi.init(KEY, Y)

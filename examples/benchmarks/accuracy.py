@@ -112,7 +112,8 @@ def by_pymc(problem, budget):
             effects = pm.Normal("b", top[0], pm.math.exp(top[1]), shape=GROUPS)
             pm.Normal("y", effects[GROUP], pm.math.exp(top[2]), observed=Y[problem])
         elif problem == "logistic":
-            pm.Bernoulli("y", logit_p=X @ top, observed=Y[problem])
+            # With pm.Bernoulli, ADVI's first gradients are NaN.
+            pm.Potential("y", -pm.math.log1pexp((1 - 2 * Y[problem]) * (X @ top)))
         else:
             pm.Normal("y", X @ top[:10], pm.math.exp(top[10]), observed=Y[problem])
         fitted = pm.fit(1000 * budget, "fullrank_advi", random_seed=0, progressbar=False)

@@ -138,6 +138,7 @@ def fit_and_score(key, train, test, loss, divergence):
 scores = {}
 for name, (table, splits) in sets.items():
     found = {}
+    jax.clear_caches()  # Each set has shapes of its own, and a process can hold only so many programs.
     for split, test_rows in enumerate(splits):
         train, test = table.drop(index=test_rows), table.loc[test_rows]
         versions = {"clean": train, "corrupted": corrupted(train, np.random.default_rng(split))}

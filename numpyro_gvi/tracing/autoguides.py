@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide, AutoGuideList
@@ -42,6 +43,14 @@ class _IgnoreData(Messenger):
             msg["fn"] = msg["fn"].mask(False)
 
 
+class _FirstRows(Messenger):
+    """Outside ``jit``, NumPyro compiles a new program to draw each minibatch, and JAX keeps them all."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "plate" and msg["value"] is None:
+            msg["value"] = jnp.arange(msg["args"][1])
+
+
 def set_up(guide: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *, ignore_data: bool) -> None:
     """Let autoguides build their prototypes from concrete values, as they would in ``SVI.init``.
 
@@ -52,11 +61,12 @@ def set_up(guide: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *, 
     if not fresh:
         return
     try:
-        for part, model in fresh if ignore_data else ():
-            part.model = _IgnoreData(model)
+        for part, model in fresh:
+            part.model = _FirstRows(_IgnoreData(model) if ignore_data else model)
         # Values that are traced here would outlive their trace in the guide.
         with handlers.block(), jax.ensure_compile_time_eval() if is_traced(rng_key) else nullcontext():
-            execute(guide, call, jax.random.split(fixed_key() if is_traced(rng_key) else rng_key, 3)[2])
+            key = jax.random.split(fixed_key() if is_traced(rng_key) else rng_key, 3)[2]
+            execute(guide, call, key, _FirstRows())
     finally:
         for part, model in fresh:
             part.model = model
