@@ -329,7 +329,9 @@ class GVI(SVI):
         status, ending = status_of(fit, stream)
         notes += ending
         method = (
-            "" if found is None else f", from a start by {start.method(stepper.program.model, objective)}"
+            ""
+            if found is None
+            else f", from a start by {start.method(stepper.program.model, objective, found)}"
         )
         posterior = self._posterior(fit, status, notes, args, kwargs, method, choices, stream is not None)
         if rival := rival_minimum(fit.fitted, found):

@@ -45,7 +45,10 @@ def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple
     if basis.ndim == 1 or fitted.layout.rows * len(start) > _MOST_FOR_NEWTON:
         return stages
     # First-order steps crawl down a funnel, as towards a scale of 0.
-    offset = minimise(lambda offset, _: (loss(offset)[None], None), at_rest(offset)).point
+    try:
+        offset = minimise(lambda offset, _: (loss(offset)[None], None), at_rest(offset)).point
+    except NotImplementedError:  # The loss has no second derivative.
+        return stages
     return jax.tree.map(lambda rest, last: jnp.concatenate([rest, last[None]]), stages, readings(offset))
 
 

@@ -6,6 +6,7 @@ robust loss itself. Nothing here knows what kind of model it is given.
 """
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
@@ -48,10 +49,10 @@ class Start(NamedTuple):
         return Diagonal(self.loc, self.root) if self.root.ndim == 1 else Triangular(self.loc, self.root[None])
 
 
-def method(model: BoundModel, objective: Objective) -> str:
-    """How the start is found, in words."""
+def method(model: BoundModel, objective: Objective, start: Start) -> str:
+    """How the start was found, in words."""
     size, robust = model.layout.size, _robust_sites(model, objective)
-    if size > _MOST_FOR_NEWTON:
+    if start.root.ndim == 1:
         return "first-order steps" + (" on the log-loss, with trimming" if robust else "")
     if robust:
         return "fits to random subsets of rows" if size <= _MOST_FOR_SUBSETS else "a trimmed log-loss fit"
@@ -276,4 +277,8 @@ def find_start(
         The point where the guide's author starts it, as one more candidate.
     """
     search = _Search(model, objective, data, params, share)
-    return (_by_descent if model.layout.size > _MOST_FOR_NEWTON else _by_newton)(search, own)
+    if model.layout.size <= _MOST_FOR_NEWTON:
+        # Some of JAX's functions, such as the incomplete gamma, have no second derivative.
+        with suppress(NotImplementedError):
+            return _by_newton(search, own)
+    return _by_descent(search, own)

@@ -8,6 +8,7 @@ import optax
 import pytest
 from numpyro.infer import init_to_uniform
 from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
+from scipy import special, stats
 
 from numpyro_gvi import GVI, BetaLoss, GammaLoss
 from tests.models import (
@@ -170,3 +171,19 @@ def test_a_network_keeps_its_units_through_the_start():
     posterior = gvi.posterior(gvi.run(KEY, 5000, x, y, progress_bar=False), x, y)
     # A network that is left with its linear part alone is off by 0.25.
     assert np.std(posterior.sample(KEY, 100)["mean"].mean(0) - truth) < 0.05
+
+
+@slow
+def test_a_likelihood_with_no_second_derivative_starts_by_first_order_steps():
+    def model(y):
+        shape = numpyro.sample("shape", dist.LogNormal(0, 2))
+        numpyro.sample("y", dist.LeftTruncatedGamma(dist.Gamma(shape, 1.0), 2.0), obs=y)
+
+    y = np.random.default_rng(0).gamma(3.0, size=300)
+    y, grid = y[y > 2], np.linspace(2, 4, 400)[:, None]
+    log_density = np.sum(stats.gamma.logpdf(y, grid) - stats.gamma.logsf(2, grid), 1, keepdims=True)
+    exact = np.sum(special.softmax(log_density + stats.lognorm.logpdf(grid, 2)) * grid)
+    posterior = fit(model, y)
+    assert posterior.status == "converged" and "first-order steps" in str(posterior)
+    assert posterior.summary().loc["shape", "mean"] == pytest.approx(exact, abs=0.02)
+    assert posterior.adversary(KEY).gap.value < 0.05

@@ -56,6 +56,14 @@ class Axis(NamedTuple):
             inside &= x > self.low
         return inside if self.high is None else inside & (x < self.high)
 
+    def hugs_an_end(self, x: Array) -> Array:
+        """Whether ``x`` shares half of its digits with an end."""
+        near = jnp.zeros(x.shape, bool)
+        for end in (self.low, self.high):
+            if end is not None:
+                near |= jnp.abs(x - end) < math.sqrt(jnp.finfo(x.dtype).eps) * jnp.abs(end)
+        return near
+
     def coordinate(self, x: Array) -> Array:
         """The coordinate of ``x``, or of the nearest point that floats can tell from an end."""
         if self.is_real_line:

@@ -113,6 +113,8 @@ def _edges(integrand: Integrand) -> tuple[Array, Array]:
     u = axis.coordinate(jnp.where(inside, points, axis.point(jnp.zeros(()))[0]))
     low, high = axis.limits()
     low, high = jnp.where(inside[0], u[0], low), jnp.where(inside[1], u[1], high)
+    # Such a knot moves with its end. Held still, its coordinate's slope would magnify the sum's rounding.
+    u = jnp.where(axis.hugs_an_end(points), stop_gradient(u), u)
     spare = jnp.sum(jnp.where(inside, u, 0.0), 0) / jnp.maximum(jnp.sum(inside, 0), 1)
     u = jnp.where(inside, u, stop_gradient(spare))
     margins = leading(_MARGINS, u.ndim - 1)
