@@ -155,9 +155,19 @@ def calls():
     wide = partial(gvi_steps, partial(network, hidden=5000), (*simulated(1000, 8), 32), particles=2)
     times = each_step({"KL": (wide, 768), "Rényi": (partial(wide, objective=(None, Renyi(0.5))), 768)})
     row("A Rényi step / a KL step, 50,000 weights", ratios(times["Rényi"], times["KL"]))
-    sizes = {n: partial(gvi_steps, regression, (*simulated(n, 10), 256), particles=1) for n in (10**4, 10**7)}
-    times = each_step({n: (make, 2**16) for n, make in sizes.items()})
-    row("A minibatch step at 10^7 rows / at 10^4", ratios(times[10**7], times[10**4]))
+    build = {}
+    for n in (10**4, 10**7):
+        data, job = simulated(n, 10), JOBS["tall"]._replace(rows=n)
+        build["GVI", n] = partial(gvi_steps, regression, (*data, 256), particles=1), 2**16
+        build["by hand", n] = (
+            (lambda count, job=job, data=data: partial(by_hand(job, count), KEY, *data)),
+            2**16,
+        )
+    times = each_step(build)
+    for name in ("GVI", "by hand"):
+        row(
+            f"A minibatch step at 10^7 rows / at 10^4, {name}", ratios(times[name, 10**7], times[name, 10**4])
+        )
 
 
 def reports():

@@ -167,3 +167,9 @@ right.set(xlabel="training target", ylabel="weight", title="Rows under the γ-lo
 right.legend(frameon=False)
 plt.show()
 print(f"The largest weight of a raised row is {weights[raised].max():.3f}.")
+
+# %% [markdown]
+# Corrupted targets ruin the log-loss, and cost the γ-loss little. Rényi 2 and its control cannot be told
+# apart, so what the paper credits to the divergence comes from its factor of 1/α. Whether that factor helps
+# depends on the data: half of Friedman's inputs are noise, and here the full weight of KL is best. The page
+# of results has the UCI sets.
