@@ -52,3 +52,40 @@ def log_mean_exp(x: Array, axis: int | None = None, where: Any = True) -> Array:
     count = jnp.sum(where, axis)
     mean = jnp.sum(jnp.exp(x - top), axis) / jnp.maximum(count, 1)
     return jnp.squeeze(top, axis) + jnp.log(jnp.where(count > 0, mean, 1.0))
+
+
+@jax.custom_jvp
+@jax.jit
+def stirling_remainder(x: Any) -> Array:
+    """``log Γ(x) - (x - 1/2) log x + x - log(2π) / 2`` for ``x > 0``."""
+    is_small = x < 6
+    small, inverse = jnp.where(is_small, x, 1.0), 1 / jnp.where(is_small, x + 6, x)
+    w = inverse * inverse
+    series = inverse * (1 / 12 - w * (1 / 360 - w * (1 / 1260 - w * (1 / 1680 - w / 1188))))
+    # Six steps of Γ(x + 1) = x Γ(x) lift a small argument to where the series holds.
+    pair = small * (small + 6)
+    steps = (pair + 5) * (pair + 8) * (small + 3) * jnp.where(is_small, inverse, 1.0) ** 5
+    lift = -(small + 0.5) * jnp.log(small * inverse) - 6 - jnp.log(steps)
+    return series + jnp.where(is_small, lift, 0.0)
+
+
+@jax.jit
+def stirling_slope(x: Array) -> Array:
+    is_small = x < 6
+    small, inverse = jnp.where(is_small, x, 1.0), 1 / jnp.where(is_small, x + 6, x)
+    w = inverse * inverse
+    series = -w * (1 / 12 - w * (1 / 120 - w * (1 / 252 - w * (1 / 240 - w / 132))))
+    pair = small * (small + 6)
+    inner, outer = (pair + 5) * (pair + 8), pair * (pair + 9)
+    steps = (small + 3) * ((4 * pair + 26) * outer + (2 * pair + 9) * inner) / (inner * outer)
+    return series - jnp.where(is_small, jnp.log(small * inverse) + steps, 0.0)
+
+
+stirling_remainder.defjvps(lambda tangent, _, x: tangent * stirling_slope(x))
+
+
+def log_rising(x: Any, steps: Any) -> Array:
+    """``log Γ(x + steps) - log Γ(x)``, with an error that does not grow with x."""
+    x, steps = jnp.asarray(x, float), jnp.asarray(steps, float)
+    large_terms = (x - 0.5) * jnp.log1p(steps / x) + steps * (jnp.log(x + steps) - 1)
+    return large_terms + (stirling_remainder(x + steps) - stirling_remainder(x))

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.tracing.precise import precise
 from numpyro_gvi.tracing.wrappers import innermost, over_event, split_mask, typical_value
 
 
@@ -79,7 +80,7 @@ class Observation:
 
     def log_prob(self) -> Array:
         """The log-density of each row, of no meaning where the row is masked."""
-        return jnp.broadcast_to(self.distribution.log_prob(self.value), self.shape)
+        return jnp.broadcast_to(precise(self.distribution).log_prob(self.value), self.shape)
 
     def total(self, per_row: Array) -> Array:
         """Mask, scale and sum."""

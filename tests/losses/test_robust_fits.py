@@ -101,7 +101,7 @@ def posterior_mean(problem, loss, x, y):
 
 
 def standard_errors(problem, loss, x, y):
-    """The sandwich formula beside the truth: JAX's betaln has a wrong Hessian where its arguments tie."""
+    """The sandwich formula at the truth."""
 
     def row_losses(theta):
         return loss.pointwise(Observation.of("y", problem.likelihood(theta, x), y), KEY)
@@ -110,7 +110,7 @@ def standard_errors(problem, loss, x, y):
         scores = jax.jacfwd(row_losses)(theta)
         return scores.sum(0), scores
 
-    curvature, scores = jax.jit(jax.jacfwd(both, has_aux=True))(np.array(problem.truth) + 1e-3)
+    curvature, scores = jax.jit(jax.jacfwd(both, has_aux=True))(np.array(problem.truth))
     return np.linalg.norm(np.linalg.solve(curvature, scores.T), axis=1)
 
 

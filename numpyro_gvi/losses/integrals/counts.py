@@ -51,7 +51,10 @@ def _bounded_odds(odds: Any) -> Array:
 @rule(dist.GammaPoisson, dist.NegativeBinomialLogits)
 def _negative_binomial(d: Any) -> Route:
     def terms() -> Terms:
-        size, rate = jnp.maximum(d.concentration, _SMALLEST_SIZE), _bounded_odds(d.rate)
+        # A larger concentration is a Poisson's to six digits. Lowering it keeps the mean, as bounding the
+        # odds would not.
+        size = jnp.minimum(d.concentration, 1e6 * (1 + stop_gradient(d.concentration / d.rate)))
+        size, rate = jnp.maximum(size, _SMALLEST_SIZE), _bounded_odds(d.rate * (size / d.concentration))
         mean, variance = stop_gradient((size / rate, (1 + rate) / size))  # The variance is relative.
         low = jnp.maximum(np.log(HANDOVER), jnp.log(mean) - 6 * jnp.sqrt(variance) - 12 * variance)
         high = jnp.log(jnp.maximum(60.0, mean * (1 + 6 * jnp.sqrt(variance) + 18 * variance)))

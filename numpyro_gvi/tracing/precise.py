@@ -1,0 +1,97 @@
+"""Likelihoods whose ``log_prob`` in NumPyro cancels in float32, rewritten so that it does not.
+
+Each tends to a simpler law as a concentration or the degrees of freedom grow. Near that limit the error
+flatters the data by more than a vague prior charges, so the search for a start would end there.
+"""
+
+import copy
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+from jax.nn import softplus
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammaln, xlog1py
+from numpyro.distributions.util import validate_sample
+
+from numpyro_gvi.numerics import log_rising
+
+
+def _log_multisets(size: Any, count: Any) -> Array:
+    """``log(Γ(size + count) / (Γ(size) count!))``."""
+    # With the larger of the two as the base, no large terms cancel.
+    size, more = jnp.asarray(size, float), jnp.asarray(count, float) + 1
+    larger, smaller = (jnp.where(size > more, *pair) for pair in ((size, more), (more, size)))
+    return log_rising(larger, smaller) - gammaln(smaller) - jnp.log(size + count)
+
+
+def _gamma_poisson(d: Any, value: Any) -> Array:
+    size, rate, count = (jnp.asarray(part, float) for part in (d.concentration, d.rate, value))
+    return _log_multisets(size, count) - xlog1py(size, 1 / rate) - xlog1py(count, rate)
+
+
+def _negative_binomial_logits(d: Any, value: Any) -> Array:
+    return (
+        _log_multisets(d.total_count, value)
+        - d.total_count * softplus(d.logits)
+        - value * softplus(-d.logits)
+    )
+
+
+def _beta_binomial(d: Any, value: Any) -> Array:
+    parts = _log_multisets(d.concentration1, value) + _log_multisets(d.concentration0, d.total_count - value)
+    return parts - _log_multisets(d.concentration1 + d.concentration0, d.total_count)
+
+
+def _dirichlet_multinomial(d: Any, value: Any) -> Array:
+    return _log_multisets(d.concentration, value).sum(-1) - _log_multisets(
+        d.concentration.sum(-1), d.total_count
+    )
+
+
+def _standard_student(df: Any, size: int, square: Array) -> Array:
+    peak = log_rising(df / 2, size / 2) - size / 2 * jnp.log(jnp.pi * df)
+    return peak - (df + size) / 2 * jnp.log1p(square / df)
+
+
+def _student(d: Any, value: Any) -> Array:
+    return _standard_student(d.df, 1, ((value - d.loc) / d.scale) ** 2) - jnp.log(d.scale)
+
+
+def _multivariate_student(d: Any, value: Any) -> Array:
+    whiten = jnp.vectorize(partial(solve_triangular, lower=True), signature="(n,n),(n)->(n)")
+    square = jnp.sum(whiten(d.scale_tril, value - d.loc) ** 2, -1)
+    log_volume = jnp.log(jnp.diagonal(d.scale_tril, axis1=-2, axis2=-1)).sum(-1)
+    return _standard_student(d.df, d.event_shape[0], square) - log_volume
+
+
+_REWRITTEN = {
+    family.log_prob: validate_sample(log_prob)
+    for family, log_prob in {
+        dist.GammaPoisson: _gamma_poisson,
+        dist.NegativeBinomialLogits: _negative_binomial_logits,
+        dist.BetaBinomial: _beta_binomial,
+        dist.DirichletMultinomial: _dirichlet_multinomial,
+        dist.StudentT: _student,
+        dist.MultivariateStudentT: _multivariate_student,
+    }.items()
+}
+
+
+def precise(part: Any) -> Any:
+    """A distribution in which those densities are replaced at any depth; the same one if it has none."""
+    if type(part) in (list, tuple):
+        items = [*map(precise, part)]
+        return part if all(new is old for new, old in zip(items, part, strict=True)) else type(part)(items)
+    if not isinstance(part, dist.Distribution):
+        return part
+    changed = {name: new for name, old in vars(part).items() if (new := precise(old)) is not old}
+    rewritten = _REWRITTEN.get(type(part).log_prob)
+    if not changed and rewritten is None:
+        return part
+    twin = copy.copy(part)
+    vars(twin).update(changed if rewritten is None else {"log_prob": MethodType(rewritten, twin)})
+    return twin
