@@ -18,7 +18,7 @@
 # stochastic one of Salimbeni and Deisenroth (2017), with two layers and RBF kernels.
 #
 # The first part uses a simulated step. For the full protocol, set `GVI_DATA` to a directory with the folder
-# `uci` that the tutorial on neural networks describes. That run takes about half an hour.
+# `uci` that the tutorial on neural networks describes. That run takes about 20 minutes.
 
 # %%
 import os

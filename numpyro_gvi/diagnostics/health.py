@@ -130,11 +130,13 @@ def _of_divergence(fitted: Fitted) -> list[Finding | None]:
     # At the optimum of KL, each coordinate's variance times its curvature is 1.
     curvature = found.curvature(found.loss + found.prior)
     if curvature.ndim == 1:
-        fullness = curvature * found.sd**2
+        slope = found.loss + found.prior
+        fullness = (found.points - found.points.mean(0)) * (slope - slope.mean(0))
     else:
-        fullness = np.sum(curvature * np.atleast_2d(np.cov(found.points.T)), 1)
-    by_site = fitted.layout.unpack(fullness)
-    collapsed = [name for name, values in by_site.items() if abs(values.mean()) < 0.05]
+        fullness = np.sum(curvature * np.atleast_2d(np.cov(found.points.T)), 1)[None]
+    # In many coordinates the estimate is a mean over few draws, and may be near 0 by chance.
+    by_draw = {k: part.reshape(len(part), -1).mean(1) for k, part in fitted.layout.unpack(fullness).items()}
+    collapsed = [k for k, v in by_draw.items() if abs(v.mean()) + v.std() / np.sqrt(len(v) / 2) < 0.05]
     # There the loss and the prior also pull equally hard.
     pull, unbalanced = found.loss.mean(0), (found.loss + found.prior).mean(0)
     distance = (

@@ -24,7 +24,7 @@ def _log_multisets(size: Any, count: Any) -> Array:
     """``log(Γ(size + count) / (Γ(size) count!))``."""
     # With the larger of the two as the base, no large terms cancel.
     size, more = jnp.asarray(size, float), jnp.asarray(count, float) + 1
-    larger, smaller = (jnp.where(size > more, *pair) for pair in ((size, more), (more, size)))
+    larger, smaller = jnp.where(size > more, size, more), jnp.where(size > more, more, size)
     return log_rising(larger, smaller) - gammaln(smaller) - jnp.log(size + count)
 
 
