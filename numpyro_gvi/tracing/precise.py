@@ -68,6 +68,12 @@ def _multivariate_student(d: Any, value: Any) -> Array:
     return _standard_student(d.df, d.event_shape[0], square) - log_volume
 
 
+def _weibull(d: Any, value: Any) -> Array:
+    """This one is here for speed: XLA computes a power one row at a time."""
+    z = jnp.log(value / d.scale)
+    return (d.concentration - 1) * z - jnp.exp(d.concentration * z) + jnp.log(d.concentration / d.scale)
+
+
 _REWRITTEN = {
     family.log_prob: validate_sample(log_prob)
     for family, log_prob in {
@@ -76,6 +82,7 @@ _REWRITTEN = {
         dist.BetaBinomial: _beta_binomial,
         dist.DirichletMultinomial: _dirichlet_multinomial,
         dist.StudentT: _student,
+        dist.Weibull: _weibull,
         dist.MultivariateStudentT: _multivariate_student,
     }.items()
 }

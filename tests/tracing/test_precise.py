@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 from numpyro_gvi import GVI
 from numpyro_gvi.losses.integrals import log_power_integral
@@ -85,6 +85,20 @@ def test_values_and_slopes_from_a_small_concentration_to_the_limit(name, precisi
         value, slope = with_slope(log_c)
         np.testing.assert_allclose(value, limit, atol=1e-4)
         np.testing.assert_allclose(slope, 0, atol=1e-4)
+
+
+def test_weibull(precision):
+    values = np.geomspace(1e-3, 9, 9)
+    found = jax.jit(
+        jax.value_and_grad(lambda v: Observation.of("y", dist.Weibull(*v), values).log_prob().sum())
+    )
+    value, slopes = found(np.array([2.0, 1.5]))
+
+    def exact(v):
+        return stats.weibull_min.logpdf(values, v[1], scale=v[0]).sum()
+
+    assert value == pytest.approx(exact([2, 1.5]), rel=1e-5)
+    np.testing.assert_allclose(slopes, optimize.approx_fprime([2, 1.5], exact), rtol=1e-4)
 
 
 def test_the_power_integral_keeps_the_mean_at_the_limit():
