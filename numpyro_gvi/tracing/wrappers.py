@@ -10,7 +10,7 @@ from jax import Array
 from numpyro_gvi.tracing.private import mask_of
 
 WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
-TRUNCATIONS = (
+_LOCATION_SCALE_TRUNCATIONS = (
     dist.LeftTruncatedDistribution,
     dist.RightTruncatedDistribution,
     dist.TwoSidedTruncatedDistribution,
@@ -60,7 +60,7 @@ def typical_value(distribution: dist.Distribution) -> Array:
         centre = bare.scale
     elif isinstance(bare, dist.LogNormal):
         centre = jnp.exp(bare.loc)
-    elif isinstance(bare, TRUNCATIONS):
+    elif isinstance(bare, _LOCATION_SCALE_TRUNCATIONS):
         low, high = getattr(bare, "low", -jnp.inf), getattr(bare, "high", jnp.inf)
         margin = jnp.minimum(bare.base_dist.scale, high - low) / 2
         centre = jnp.clip(bare.base_dist.loc, low + margin, high - margin)

@@ -6,7 +6,6 @@
 import inspect
 import itertools
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -279,14 +278,10 @@ def test_scalar_value_and_gradient_match_brute_force(name, width):
 )
 def test_hessian_matches_differences_of_the_gradient(name):
     case = HANDLED[name]
-    # JAX's incomplete gamma function has no second derivative in its shape.
-    held, free = np.split(case.settings[-1], [int("TruncatedGamma" in name)])
-    if len(held):
-        case = case._replace(build=partial(case.build, *held))
     gradient = jax.grad(lambda x: log_integral_of(case)(x[:-1], x[-1]))
     both = jax.jit(jax.jacfwd(lambda x: (gradient(x),) * 2, has_aux=True))
     with jax.enable_x64():
-        numbers = np.array([*free, 0.4])
+        numbers = np.array([*case.settings[-1], 0.4])
         expected = central_differences(lambda x: np.asarray(both(x)[1]), numbers, 1e-3)
         scales = np.outer(scales_of(numbers), scales_of(numbers))
         np.testing.assert_allclose(both(numbers)[0] * scales, expected * scales, rtol=1e-2, atol=5e-3)

@@ -10,10 +10,11 @@ from jax.scipy.special import log_ndtr
 from numpyro_gvi.losses.integrals.axis import is_absent
 from numpyro_gvi.losses.integrals.general import integrand_of
 from numpyro_gvi.losses.integrals.half_line import log_half_line_factor
+from numpyro_gvi.losses.integrals.knots import TRUNCATIONS
 from numpyro_gvi.losses.integrals.quadrature import log_integral_and_mass
 from numpyro_gvi.losses.integrals.route import CLOSED_FORM, QUADRATURE, Route, rule
 from numpyro_gvi.losses.integrals.scalar_forms import normal
-from numpyro_gvi.tracing.wrappers import TRUNCATIONS, innermost
+from numpyro_gvi.tracing.wrappers import innermost
 
 # No Normal mass that a float can hold lies this many standard deviations out.
 _FAR = 1e4
