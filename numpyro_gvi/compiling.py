@@ -48,9 +48,9 @@ def sized_jit(*static_argnums: int, repeated: bool = False) -> Callable[[Callabl
             if is_traced((leaves, jax.device_put(0))):
                 return jitted(None)(*args)
             results = replication(leaves)
-            # A program that runs once repays less, as its products of matrices go to a library anyway.
             if results is not None or args[0].layout.rows + args[0].layout.size > _SMALL:
                 return jitted(None, results)(*args)
+            # A program that runs once repays less, as its products of matrices go to a library anyway.
             return jitted(2 if repeated and work > _TINY else int(repeated or work > _TINY))(*args)
 
         return call

@@ -128,9 +128,9 @@ def _of_divergence(fitted: Fitted) -> list[Finding | None]:
     if not len(found.points):
         return []
     # At the optimum of KL, each coordinate's variance times its curvature is 1.
-    curvature = found.curvature(found.loss + found.prior)
+    slope = found.loss + found.prior
+    curvature = found.curvature(slope)
     if curvature.ndim == 1:
-        slope = found.loss + found.prior
         fullness = (found.points - found.points.mean(0)) * (slope - slope.mean(0))
     else:
         fullness = np.sum(curvature * np.atleast_2d(np.cov(found.points.T)), 1)[None]
@@ -138,10 +138,8 @@ def _of_divergence(fitted: Fitted) -> list[Finding | None]:
     by_draw = {k: part.reshape(len(part), -1).mean(1) for k, part in fitted.layout.unpack(fullness).items()}
     collapsed = [k for k, v in by_draw.items() if abs(v.mean()) + v.std() / np.sqrt(len(v) / 2) < 0.05]
     # There the loss and the prior also pull equally hard.
-    pull, unbalanced = found.loss.mean(0), (found.loss + found.prior).mean(0)
-    distance = (
-        unbalanced * np.sign(pull) / np.sqrt(np.abs(found.own_curvature(found.loss + found.prior)) + 1e-300)
-    )
+    pull, unbalanced = found.loss.mean(0), slope.mean(0)
+    distance = unbalanced * np.sign(pull) / np.sqrt(np.abs(found.own_curvature(slope)) + 1e-300)
     noise = found.loss.std(0) / np.sqrt(len(found.points) / 2)
     held = np.flatnonzero((distance > 3) & (np.abs(unbalanced) > 4 * noise))
     held = _held_by_divergence(fitted, held[np.argsort(-distance[held])], pull)
