@@ -1,6 +1,7 @@
 """The Binomial sum: its first terms where the variance is small, and Laplace's series where it is large."""
 
-from functools import cache, partial
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -9,13 +10,16 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from numpyro_gvi.losses.integrals.forward import by_slopes
 from numpyro_gvi.losses.integrals.lattice import is_short
+from numpyro_gvi.losses.integrals.polynomial import polynomial
 from numpyro_gvi.losses.integrals.route import FINITE_SUM, STABLE_SUM, Route, rule
-from numpyro_gvi.losses.integrals.special import EXTREME_ODDS, LOG_2PI
+from numpyro_gvi.losses.integrals.special import EXTREME_ODDS, LOG_2PI, leading
 
 # At this variance both the 40 terms and the series are good to a few parts in a million.
 _SWITCH, _TERMS = 10.0, 40
+# The terms are summed in runs that begin at these counts. None rises by more than twice the offset, in logs,
+# so a run stays in float32's range up to a power of 20.
+_RUNS, _OFFSET = (1, 4, 9), 3.4
 # With c = 1 + power, the series is 1 + (c² - 1) Σ_j (c variance)^-j Σ_i (pq)^i P_ji(c). Each P is a divisor
 # and the coefficients of 1, c, c² and so on. P_11 is no polynomial, and is added apart.
 _SERIES = {
@@ -51,7 +55,7 @@ def _binomial(d: Any) -> Route:
             )
         logits = jnp.clip(jnp.asarray(logits, float), -np.log(EXTREME_ODDS), np.log(EXTREME_ODDS))
         total = jax.lax.stop_gradient(jnp.asarray(d.total_count, float))
-        return _with_slopes(terms, nonzero)(jnp.asarray(power, float), total, logits)
+        return _log_sum(terms, nonzero, jnp.asarray(power, float), total, logits)
 
     name = FINITE_SUM if is_finite else STABLE_SUM
     return Route(
@@ -59,28 +63,43 @@ def _binomial(d: Any) -> Route:
     )
 
 
-@cache
-def _with_slopes(terms: int, nonzero: bool) -> Any:
-    return by_slopes(partial(_log_sum, terms, nonzero))
+def _first_terms(
+    terms: int, c: Array, total: Array, log_odds: Array, log_first: Array, with_zero: Any
+) -> Array:
+    """The sum of ``(exp(log_first) C(total, k) odds^k)^c``, as polynomials whose coefficients draws share."""
+    trials, counts = jnp.maximum(total, 1), leading(np.arange(terms), total.ndim)
+    # The odds at which the series takes over. Beyond them this sum is not read.
+    log_most = jnp.log(jnp.minimum(4 * _SWITCH / trials, 1)) - 2 * jnp.log1p(
+        jnp.sqrt(jnp.maximum(1 - 4 * _SWITCH / trials, 0))
+    )
+    log_x = jnp.where(log_odds > log_most, 0.0, log_odds - log_most)
+    rises = jnp.log(jnp.maximum(total - counts, 1) / (counts + 1)) + log_most
+    log_ways = jnp.tensordot(np.tri(terms, k=-1, dtype=rises.dtype), rises, 1, precision="highest")
+    x, summed = jnp.exp(c * log_x), jnp.exp(c * jnp.where(with_zero, log_first, 0.0)) * with_zero
+    for first, end in pairwise(edge for edge in (*_RUNS, terms) if edge <= terms):
+        if first < end:
+            within = jnp.exp(c * (log_ways[first:end] - log_ways[first] - _OFFSET))
+            log_head = jnp.where(first <= total, log_first + log_ways[first] + first * log_x + _OFFSET, 0.0)
+            summed += jnp.exp(c * log_head) * polynomial(
+                jnp.where(counts[first:end] <= total, within, 0.0), x
+            )
+    return summed
 
 
+@partial(jax.jit, static_argnums=(0, 1))
 def _log_sum(terms: int, nonzero: bool, power: Array, total: Array, logits: Array) -> Array:
     # The rarer outcome is counted. Unlike abs, `where` keeps the curvature at 0.
-    c, flipped, trials = 1 + power, logits > 0, jnp.maximum(total, 1)
-    odds = jnp.exp(jnp.where(flipped, -logits, logits))
-    log_none, log_step = -total * jnp.log1p(odds), jnp.log(trials * odds)
-    left_out = jnp.where(flipped, total, 0) if nonzero else -1
+    c, flipped = 1 + power, logits > 0
+    log_odds = jnp.where(flipped, -logits, logits)
+    odds = jnp.exp(log_odds)
+    log_none = -total * jnp.log1p(odds)
     # Without its term at 0, the sum is as small as the term at 1.
-    log_size = jnp.where(flipped, 0, jnp.minimum(log_step, 0)) if nonzero else 0.0
-
-    def add(carry: tuple[Array, Array], count: Array) -> tuple[tuple[Array, Array], None]:
-        sofar, log_ways = carry
-        log_term = log_ways + count * log_step + log_none - log_size
-        sofar += jnp.exp(jnp.where((count <= total) & (count != left_out), c * log_term, -jnp.inf))
-        return (sofar, log_ways + jnp.log(jnp.maximum(total - count, 1) / (trials * (count + 1)))), None
-
-    start = jnp.zeros_like(log_step), jnp.zeros_like(total)
-    summed = jax.lax.scan(add, start, jnp.arange(terms, dtype=total.dtype))[0][0]
+    log_size = (
+        jnp.where(flipped, 0, jnp.minimum(jnp.log(jnp.maximum(total, 1)) + log_odds, 0)) if nonzero else 0.0
+    )
+    summed = _first_terms(terms, c, total, log_odds, log_none - log_size, flipped | (not nonzero))
+    if nonzero:
+        summed -= jnp.where(flipped & (total < terms), jnp.exp(c * (log_none + total * log_odds)), 0.0)
     if terms < _TERMS:
         return jnp.log(summed) + c * log_size
     product = odds / (1 + odds) ** 2

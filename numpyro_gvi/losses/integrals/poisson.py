@@ -7,13 +7,12 @@ on the power alone, so small rates use Horner's rule, and large ones the asympto
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
+from numpyro_gvi.losses.integrals.polynomial import polynomial
 from numpyro_gvi.losses.integrals.route import STABLE_SUM, Route, rule
 from numpyro_gvi.losses.integrals.special import LOG_2PI
 
@@ -41,7 +40,7 @@ def _log_sum(rate: Any, power: Any, first: int) -> Array:
     is_small = rate < _SWITCH
     log_ratio = jnp.log(rate) - math.log(_SWITCH)
     log_x = c * jnp.where(is_small, log_ratio, 0.0)
-    series = _polynomial(jnp.exp(c * (_LOG_TERMS[first:] - _OFFSET)), jnp.exp(log_x))
+    series = polynomial(jnp.exp(c * (_LOG_TERMS[first:] - _OFFSET)), jnp.exp(log_x))
     log_value = jnp.log(jnp.where(is_small, series, _correction(jnp.where(is_small, _SWITCH, rate), c)))
     normal = -(power * (LOG_2PI + math.log(_SWITCH) + log_ratio) + jnp.log1p(power)) / 2
     return log_value + jnp.where(is_small, first * log_x + c * (_OFFSET - rate), normal)
@@ -53,32 +52,3 @@ def _correction(rate: Array, c: Any) -> Array:
     third = (11237 + s * (5 * s - 298)) / 414720
     fourth = (2482411 + s * (s * (5 * s - 1887) - 241041)) / 39813120
     return 1 + (s - 1) * w * (1 / 24 + w * ((s + 23) / 1152 + w * (third + w * fourth)))
-
-
-@jax.custom_jvp
-def _polynomial(coefficients: Array, x: Array) -> Array:
-    """``Σ coefficients[k] x^k``. The derivative is another polynomial, so no step is stored."""
-    return _horner(coefficients, x)
-
-
-@jax.jit
-def _horner(coefficients: Array, x: Array) -> Array:
-    """Two interleaved chains, as the time goes in waiting for the previous step."""
-    chains, square = [jnp.zeros_like(x)] * 2, x * x
-    for k, coefficient in reversed(list(enumerate(jnp.unstack(coefficients)))):
-        chains[k % 2] = chains[k % 2] * square + coefficient
-    return chains[0] + x * chains[1]
-
-
-def _polynomial_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    (coefficients, x), (d_coefficients, d_x) = primals, tangents
-    value = _polynomial(coefficients, x)
-    tangent = jnp.zeros_like(value)
-    if not isinstance(d_x, SymbolicZero):
-        tangent += d_x * _polynomial(coefficients[1:] * np.arange(1, len(coefficients)), x)
-    if not isinstance(d_coefficients, SymbolicZero):
-        tangent += _horner(d_coefficients, x)
-    return value, tangent
-
-
-_polynomial.defjvp(_polynomial_jvp, symbolic_zeros=True)
