@@ -1,7 +1,7 @@
 """`GVI`: SVI's surface, and a fit that needs no choices."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceMeanField_ELBO
 from numpyro.infer.svi import SVIRunResult, SVIState
+from numpyro.optim import SGD
 
 from numpyro_gvi import path
 from numpyro_gvi.checking.stages import CHECK_FINDINGS
@@ -95,10 +96,17 @@ class GVI(SVI):
         names, self._group_labels = _named_groups(outlying_groups)
         model = tolerant(model, names)
         elbo = _as_elbo(loss, divergence, num_particles)
-        super().__init__(model, guide, stand_in() if optim is None else optim, elbo, **static_kwargs)
+        super().__init__(model, guide, SGD(0.0) if optim is None else optim, elbo, **static_kwargs)
+        if optim is None:
+            del self.optim
         self._has_guide, self._has_optim = guide is not None, optim is not None
         self._chooses_particles = num_particles is None and not isinstance(loss, ELBO)
         self._identity = object()
+
+    @cached_property
+    def optim(self) -> Any:
+        """The optimiser. A stand-in for the default is made when it is first read, as it imports Optax."""
+        return stand_in()
 
     @property
     def _is_stock(self) -> bool:

@@ -35,6 +35,7 @@ from numpyro_gvi.tracing.row_names import row_labels
 from numpyro_gvi.tracing.wrappers import innermost
 
 _AXIS = "particles"
+_PLAIN = LogLoss()
 
 
 class Setting(NamedTuple):
@@ -85,7 +86,7 @@ class Objective(Node):
         """The loss of each term. A factor has no density, so only a log-loss applies to it."""
         if layout.joins_rows:
             return {", ".join(layout.observed): self.default}
-        plain = self.default if isinstance(self.default, LogLoss) else LogLoss()
+        plain = self.default if isinstance(self.default, LogLoss) else _PLAIN
         return {
             name: self.by_site.get(name, plain if site.is_factor else self.default)
             for name, site in layout.observed.items()
@@ -192,10 +193,12 @@ class Objective(Node):
             centre = self._at_centre(program, data, setting.params, noise.rows)
             units |= {k: units[k] + centre[k].row_units - centre[k].log_unit for k in following if k in units}
 
+        # KL never averages over the particles, and under a named axis JAX traces its own functions again.
+        axis = _AXIS if over_particles is None and type(self.divergence) is not KL else None
+
         def at_particle(noise: Noise) -> Terms:
             run = program.run(data, setting.params, noise)
             rows = self.rows(program.layout, run.model, units, noise.key)
-            axis = _AXIS if over_particles is None else None
             pair = self.pair(program, data, setting, noise, run, key, precise=precise, axis=axis)
             estimate = self.divergence.named_estimate(pair)
             if observe is not None:
@@ -209,7 +212,7 @@ class Objective(Node):
 
         summed = over_components(at_particle, program, data, setting.params)
         if over_particles is None:
-            each = jax.vmap(staged(summed), (PARTICLE_AXES,), axis_name=_AXIS)(noise)
+            each = jax.vmap(staged(summed), (PARTICLE_AXES,), axis_name=axis)(noise)
         else:
             each = over_particles(
                 lambda own: summed(Noise(own[0], own[1], noise.rows)), (noise.normal, noise.key)

@@ -13,6 +13,7 @@ from scipy import stats
 
 from numpyro_gvi import BetaLoss, CRPSLoss, GVIError
 from numpyro_gvi.reporting import export
+from numpyro_gvi.result import site_draws
 from tests import zoo
 from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
 
@@ -32,8 +33,16 @@ def data(phones):
 
 def test_the_printed_form_can_be_acted_on(phones):
     text = " ".join(str(phones).split())
-    assert text.startswith("Posterior: converged") and "b[1]" in text and "b: KL: closed form" in text
-    assert "(8 of 24, weight below 0.1): 1963, 1964, 1965, 1966, 1967, 1968, 1969, 1970." in text
+    assert text.startswith("Posterior: converged") and "b[1]" in text
+    assert "y: BetaLoss: power integral: closed form" in text
+    assert "(7 of 24, weight below 0.1): 1964, 1965, 1966, 1967, 1968, 1969, 1970." in text
+
+
+def test_draws_in_blocks_are_those_of_one_pass(phones, monkeypatch):
+    in_blocks = phones.sample(KEY, 300)
+    monkeypatch.setattr(site_draws, "_MOST_COPIED", 0)
+    for name, values in phones.sample(KEY, 300).items():
+        np.testing.assert_allclose(in_blocks[name], values, rtol=1e-5)
 
 
 def test_draws_agree_with_the_summary(phones):

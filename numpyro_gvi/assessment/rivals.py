@@ -8,7 +8,7 @@ import scipy
 from numpyro_gvi.findings import Finding, RivalMinimum
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.start.candidates import MOST_FOR_MANY_STARTS
-from numpyro_gvi.start.landscape import has_free_latents
+from numpyro_gvi.start.landscape import Landscape, has_free_latents
 from numpyro_gvi.start.search import find_start
 from numpyro_gvi.supply.thinning import thinned
 from numpyro_gvi.tracing.contamination import outlying_names
@@ -32,7 +32,7 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     ):
         model, objective, data, share = thinned(program.model, problem.objective, problem.data)
         params = {name: result.own.setting.params[name] for name in program.model_params}
-        start = find_start(model, objective, data, params, share, np.median(draws, 0))
+        start = find_start(Landscape(model, objective, data, params, share), np.median(draws, 0))
     if start is None or len(start.scores) < 2:
         return
     loc, root, minima, scores = (np.asarray(part, float) for part in start[:4])

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array
@@ -14,7 +15,7 @@ from numpyro_gvi.checking.misfit import Misfit, quantiles, stickiness, worst
 from numpyro_gvi.checking.optimum_density import Frame, Well, density_parts, depth_at, watched, watched_labels
 from numpyro_gvi.findings import Finding, GuideMisfit, Plateau, Unconfirmed
 from numpyro_gvi.foundation.compiling import COSTLY_LOSS, sized_jit
-from numpyro_gvi.foundation.keys import fixed_key, host_key
+from numpyro_gvi.foundation.keys import fixed_key, host_key, streams
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, STAGE, DefaultGuide
 from numpyro_gvi.result.checked import Check
@@ -70,21 +71,29 @@ def _passes(fitted: Fitted, *_: Any) -> float:
 
 
 @sized_jit(passes=_passes)
-def _weighed(fitted: Fitted, rng_key: Array, weight: Array) -> Drawn:
+def _weighed(fitted: Fitted, rng_key: Array, half: Array, weight: Array) -> Drawn:
+    """``half`` is the noise of half of the draws, which the others mirror. NumPy's compiles nothing."""
+
     @staged
-    def at_draw(noise: Noise) -> Any:
-        pair = fitted.pair(rng_key, noise)
+    def at_draw(own: tuple[Array, Array]) -> Any:
+        pair = fitted.pair(rng_key, Noise(*own, {}))
         run = fitted.model_at(pair.point) if fitted.layout.discrete else pair.run.model
         log_density, robust = density_parts(fitted, weight, run)
         values = watched(fitted.layout, run)
         return Drawn(pair.point, values, log_density - pair.log_q(), robust, depth_at(fitted, run))
 
-    return fitted.over_draws(at_draw, rng_key, _draw_count(fitted.layout), paired=True)
+    return fitted.in_batches(at_draw, (jnp.concatenate([half, -half]), streams(rng_key, 2 * len(half))))
+
+
+def _noise_shape(fitted: Fitted) -> tuple[int, int]:
+    return _draw_count(fitted.layout) // 2, fitted.program.pieces.noise_size
 
 
 def prepare_draws(fitted: Fitted) -> None:
     """Compile the check's draws in the background, for a fit of these shapes."""
-    _weighed.prepare(fitted, fixed_key(), 1.0)
+    _weighed.prepare(
+        fitted, fixed_key(), jax.ShapeDtypeStruct(_noise_shape(fitted), jnp.result_type(float)), 1.0
+    )
 
 
 def why_unchecked(result: Result) -> str | None:
@@ -109,7 +118,8 @@ class Examiner:
         self.fitted, self.weight = fitted, kl_weight(fitted) or 1.0
         self.random = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
         self.cost = fitted.layout.rows + fitted.layout.size
-        self.drawn: Drawn = jax.device_get(_weighed(fitted, host_key(self.random), float(self.weight)))
+        half = self.random.standard_normal(_noise_shape(fitted), jnp.result_type(float))
+        self.drawn: Drawn = jax.device_get(_weighed(fitted, host_key(self.random), half, float(self.weight)))
         depth = float(np.median(self.drawn.depths))
         self.well = Well(self.weight, float(np.median(self.drawn.robust)), depth if depth > 0 else np.inf)
         self.guide = {name: quantiles(values) for name, values in self.drawn.values.items()}

@@ -129,6 +129,7 @@ class Ensemble:
         self._step, self._metric = size**-0.25, _first_metric(size)
         self.path, self.most_leapfrogs, self.acceptance = _LONGEST_PATH, 24, 0.85
         self.legs: list[Leg] = []
+        self._program = _glide.for_a_loop()
 
     @property
     def leapfrogs(self) -> int:
@@ -136,7 +137,7 @@ class Ensemble:
         return int(sum(leg.n_steps[:, 0].sum() for leg in self.legs))
 
     def _glide(self, push: _Push) -> tuple[_Spot, np.ndarray]:
-        return jax.tree.map(np.asarray, _glide(*self._target, *_as_arrays(self.well, push)))
+        return jax.tree.map(np.asarray, self._program(*self._target, *_as_arrays(self.well, push)))
 
     @np.errstate(invalid="ignore", over="ignore")  # A path that diverges ends at infinities.
     def _transition(self, here: _Spot, root: np.ndarray) -> tuple[_Spot, tuple[np.ndarray, ...]]:

@@ -3,11 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.foundation.compiling import exact_products
 from numpyro_gvi.foundation.gaussians import gaussian_of
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.default import BENDS, STAGE
@@ -42,7 +42,7 @@ class Frame(NamedTuple):
     def push(self, noise: Array) -> tuple[Array, Any]:
         """The point, and the log-determinant up to a constant."""
         if self.nesting is None:
-            with jax.default_matmul_precision("highest"):
+            with exact_products():
                 return gaussian_of(self.loc, self.root).push(noise), 0.0
         return push(self.nesting, self.bends, noise)
 

@@ -10,19 +10,20 @@ from numpyro_gvi.checking.check import prepare_draws
 from numpyro_gvi.checking.ensemble import prepare_chains
 from numpyro_gvi.checking.optimum_density import Frame
 from numpyro_gvi.errors import attempt
-from numpyro_gvi.foundation.compiling import remembered
+from numpyro_gvi.foundation.compiling import remembered, uncollected
 from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.loop.chunks import prepare_chunks
 from numpyro_gvi.problem.binding import Problem
-from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.start.initial_state import assembled
+from numpyro_gvi.result.fitted import Fitted, setting_of
+from numpyro_gvi.result.site_draws import prepare_site_draws
+from numpyro_gvi.start.initial_state import prepare_start, prepare_state
 
 # From so many coordinates, importance sampling seldom passes a hierarchy's first stage.
 _NEEDS_CHAINS = 10
 
 
 def prepare(problem: Problem, *, checked: bool) -> None:
-    """Begin to compile the loop, and the check if there will be one. No number depends on this."""
+    """Begin to compile the start, the loop, and the check if there will be one. No number depends on this."""
     stepper, objective = problem.stepper, problem.objective
     # The shapes alone do not say where such a problem's arrays will be, or which programs it needs.
     is_placed = any(getattr(array, "committed", False) for array in problem.data)
@@ -32,15 +33,16 @@ def prepare(problem: Problem, *, checked: bool) -> None:
         remembered(key, lambda: attempt(partial(_prepare, problem, checked)) is None)
 
 
+@uncollected()
 def _prepare(problem: Problem, checked: bool) -> None:
     stepper, request, program = problem.stepper, problem.request, problem.stepper.program
-    state = request.init_state
-    if state is None:
-        given = problem.objective, problem.data, program.param_shapes, program.mutable_shapes
-        state = jax.eval_shape(partial(assembled, stepper), *given, {}, None, request.rng_key)
+    state = prepare_state(problem) if request.init_state is None else request.init_state
+    # The loop takes the longest to compile.
     prepare_chunks(problem, state)
+    if request.init_state is None:
+        prepare_start(problem)
     if checked:
-        setting = jax.eval_shape(stepper.setting, state)
+        setting = setting_of.prepare(stepper, state)
         fitted = Fitted(program.whole(problem.data), problem.objective, problem.data, setting)
         if shapes := problem.objective.uneven_sites(fitted.program.model):
             offsets = {name: np.zeros(shape, jax.numpy.result_type(float)) for name, shape in shapes.items()}
@@ -48,3 +50,5 @@ def _prepare(problem: Problem, checked: bool) -> None:
         prepare_draws(fitted)
         if request.rough and STAGE not in setting.params and program.layout.size >= _NEEDS_CHAINS:
             prepare_chains(fitted, Frame.of_default(setting.params))
+        if STAGE in setting.params or not request.rough:
+            prepare_site_draws(fitted)

@@ -11,7 +11,7 @@ from numpyro_gvi.duality.pool import Quadratic
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.start.newton import at_rest, descend, minimise
+from numpyro_gvi.start.newton import Surface, at_rest, descend, minimise
 
 _STAGES, _STEPS = 6, 60
 # In rows times coordinates.
@@ -50,7 +50,7 @@ def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple
         return stages
     # First-order steps crawl down a funnel, as towards a scale of 0.
     try:
-        offset = minimise(lambda offset, _: (loss(offset)[None], None), at_rest(offset)).point
+        offset = minimise(Surface.of(lambda offset, _: (loss(offset)[None], None)), at_rest(offset)).point
     except NotImplementedError:  # The loss has no second derivative.
         return stages
     return jax.tree.map(lambda rest, last: jnp.concatenate([rest, last[None]]), stages, readings(offset))

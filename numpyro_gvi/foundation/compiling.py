@@ -4,17 +4,18 @@ On a small model nearly all of a first fit is the compiler's time. On a CPU, tur
 makes it two to four times as fast, so a program gets only as much as its work repays.
 """
 
+import gc
 import math
-import os
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
 import jax
 
-from numpyro_gvi.foundation.pytree import is_traced
+from numpyro_gvi.foundation.pytree import is_tracing
 from numpyro_gvi.foundation.sharding import replication
 
 T = TypeVar("T")
@@ -35,8 +36,8 @@ _FOR_ALL_PROGRAMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYP
 _FOR_SMALL_PROGRAMS = {
     # The older emitters compile in half the time.
     "xla_cpu_use_fusion_emitters": False,
-    # Each part that is compiled apart has a cost of its own.
-    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 8),
+    # Parts would queue for XLA's threads behind those of a program in the background.
+    "xla_cpu_parallel_codegen_split_count": 1,
     # Threads cost small arrays more than they save.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
@@ -82,6 +83,26 @@ def compiler_options(level: int | None = None) -> dict[str, Any] | None:
     return {"xla_backend_optimization_level": level} | known
 
 
+def exact_products() -> AbstractContextManager[Any]:
+    """An accelerator multiplies matrices with fewer digits unless it is told not to.
+
+    A CPU is not told, as JAX would then trace each of its own functions again.
+    """
+    return nullcontext() if jax.default_backend() == "cpu" else jax.default_matmul_precision("highest")
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Tracing makes many objects and few cycles, so searching it for garbage costs a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def options_for_one_run(layout: Any) -> dict[str, Any] | None:
     """For a program that passes over the rows once."""
     return compiler_options(0 if layout.rows + layout.size <= _SMALL else None)
@@ -100,7 +121,7 @@ class _Sized:
         """The jitted function, and its compilations in the background."""
         layout, (leaves, structure) = args[0].layout, jax.tree.flatten(args)
         # Inside a caller's trace, only the caller may choose options.
-        inside = is_traced((leaves, jax.device_put(0)))
+        inside = is_tracing(leaves)
         results, level = None if inside else replication(leaves), None
         if not inside and results is None and layout.rows + layout.size <= _SMALL:
             work = self._passes(*args) * (layout.rows + layout.size)
@@ -120,15 +141,30 @@ class _Sized:
         statics = tuple(args[place] for place in self._static_argnums)
         return remembered((self._fn, inside, level, results, statics, structure), entry)
 
-    def __call__(self, *args: Any) -> Any:
+    def _ready(self, args: tuple[Any, ...]) -> Callable[..., Any]:
         jitted, pending = self._entry(args)
         if pending:
             wait(pending)
             pending.clear()
-        return jitted(*args)
+        return jitted
 
-    def prepare(self, *args: Any) -> None:
-        """Compile in the background for a later call. Shapes may stand in for arrays.
+    @uncollected()
+    def __call__(self, *args: Any) -> Any:
+        return self._ready(args)(*args)
+
+    def for_a_loop(self) -> Callable[..., Any]:
+        """The function, for many calls with arguments of one kind. It looks its program up only once."""
+        found: list[Callable[..., Any]] = []
+
+        def call(*args: Any) -> Any:
+            if not found:
+                found.append(self._ready(args))
+            return found[0](*args)
+
+        return call
+
+    def prepare(self, *args: Any) -> Any:
+        """Compile in the background for a later call, whose shapes are returned. Shapes may stand for arrays.
 
         Tracing stays in this thread, as NumPyro's handlers are global. The call itself raises any failure.
         """
@@ -136,6 +172,7 @@ class _Sized:
         worker = ThreadPoolExecutor(1)
         pending.append(worker.submit(jitted.lower(*args).compile))
         worker.shutdown(wait=False)
+        return jitted.eval_shape(*args)
 
 
 def sized_jit(

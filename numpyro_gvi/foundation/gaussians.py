@@ -224,10 +224,10 @@ def diagonal(matrices: Array) -> Array:
     return jnp.sum(matrices * np.eye(matrices.shape[-1], dtype=matrices.dtype), -1)
 
 
-def cholesky_of_root(root: Array) -> Array:
+def cholesky_of_root(root: Array, xp: Any = jnp) -> Array:
     """The Cholesky factor of ``root rootᵀ``, by QR so that the condition number is not squared."""
-    lower = jnp.linalg.qr(root.T, mode="r").T
-    return lower * jnp.where(diagonal(lower) < 0, -1.0, 1.0)
+    lower = xp.linalg.qr(root.T, mode="r").T
+    return xp.where(lower.diagonal() < 0, -lower, lower)
 
 
 def independent(parts: list[Gaussian]) -> Gaussian:

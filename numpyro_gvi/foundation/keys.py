@@ -24,6 +24,7 @@ def _with_words(key: Array, words: Array) -> Array:
     return words
 
 
+@jax.jit
 def advance(key: Array, steps: Any) -> Array:
     """The key of a later step. Start from a key that came out of ``split``, as seeds are neighbours."""
     words = jax.random.key_data(key)
@@ -31,6 +32,7 @@ def advance(key: Array, steps: Any) -> Array:
     return _with_words(key, words + jnp.asarray(steps).astype(jnp.uint32) * last.astype(np.uint32))
 
 
+@jax.jit
 def stream(key: Array, index: Any) -> Array:
     """An independent key for each index. Nested calls do not commute, so they do not collide."""
     words = jax.random.key_data(key)
@@ -44,10 +46,14 @@ def streams(key: Array, count: int) -> Array:
     return jax.vmap(lambda index: stream(key, index))(jnp.arange(count))
 
 
+def typed(words: Array) -> Array:
+    return jax.random.wrap_key_data(words, impl=_GENERATOR)
+
+
 def key_of(words: Any) -> Array:
     """The key of two unsigned words, concrete even inside a trace."""
     with jax.ensure_compile_time_eval():
-        return jax.random.wrap_key_data(jax.device_put(words), impl=_GENERATOR)
+        return typed(jax.device_put(words))
 
 
 def fixed_key(seed: int = 0) -> Array:
@@ -63,10 +69,10 @@ def host_key(random: np.random.Generator) -> Array:
 def checked(rng_key: Any) -> Array:
     """``rng_key`` if it is one Threefry key, typed or raw; one drawn from it if it is another generator's."""
     dtype, shape = getattr(rng_key, "dtype", None), getattr(rng_key, "shape", None)
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
-    if not typed and not (shape in ((2,), (4,)) and dtype == np.uint32):
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    if not is_typed and not (shape in ((2,), (4,)) and dtype == np.uint32):
         found = type(rng_key).__name__ + ("" if shape is None else f" of shape {shape}")
         raise GVIError(f"The first argument must be a PRNG key such as jax.random.key(0), not a {found}.")
     if str(jax.random.key_impl(rng_key)) == _GENERATOR:
         return rng_key
-    return jax.random.wrap_key_data(jax.random.bits(rng_key, (2,), jnp.uint32), impl=_GENERATOR)
+    return typed(jax.random.bits(rng_key, (2,), jnp.uint32))

@@ -67,6 +67,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_tracing(inputs: Any) -> bool:
+    """Whether a computation on these would be traced. Under ``jit``, even one on constants is."""
+    return is_traced((inputs, jax.device_put(0)))
+
+
 def show(value: Any) -> str:
     """A short text for a hyperparameter."""
     if isinstance(value, jax.core.Tracer):

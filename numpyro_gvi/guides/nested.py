@@ -20,7 +20,9 @@ from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
+from numpyro_gvi.foundation.compiling import exact_products
 from numpyro_gvi.foundation.gaussians import diagonal
+from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.guides.elimination import Factor, Precision, link_ends
 
 #: Arrays, in plain containers so that a file can hold them.
@@ -164,6 +166,19 @@ def _unbent(bends: dict[str, Array], bent: Array) -> Array:
     return jnp.concatenate([scale_noise, _without_tails(bends["tails"][:, scales:], rest / jnp.exp(stretch))])
 
 
+_bent_without_score = jax.custom_jvp(_bent)
+
+
+@_bent_without_score.defjvp
+def _pathwise_slopes(inputs: tuple[Any, Array], tangents: tuple[Any, Array]) -> Any:
+    def through_the_draw(bends: dict[str, Array], noise: Array) -> tuple[Array, Array]:
+        bent, held = _bent(bends, noise)[0], jax.lax.stop_gradient(bends)
+        again = _unbent(held, bent)
+        return bent, _bent(held, again)[1] + jnp.sum(again**2 - noise**2) / 2
+
+    return jax.jvp(staged(through_the_draw), inputs, tangents)
+
+
 @partial(jax.jit, static_argnums=3)
 def push(nesting: Nesting, flat_bends: Array, noise: Array, pathwise: bool = False) -> tuple[Array, Array]:
     """The point that belongs to standard Normal noise, and the map's log-determinant.
@@ -171,13 +186,9 @@ def push(nesting: Nesting, flat_bends: Array, noise: Array, pathwise: bool = Fal
     With ``pathwise``, the density's gradient in the bends lacks its score, whose mean is 0. KL's gradient
     then has no noise where the guide is exact (Roeder, Wu and Duvenaud, 2017).
     """
-    with jax.default_matmul_precision("highest"):
+    with exact_products():
         bends, scales = _unpacked(nesting, flat_bends), len(nesting["scale_loc"])
-        bent, log_volume = _bent(bends, noise)
-        if pathwise:
-            held = jax.lax.stop_gradient(bends)
-            again = _unbent(held, bent)
-            log_volume = _bent(held, again)[1] + jnp.sum(again**2 - noise**2) / 2
+        bent, log_volume = (_bent_without_score if pathwise else _bent)(bends, noise)
         offset, rest = nesting["scale_root"] @ bent[:scales], bent[scales:]
         log_volume += jnp.log(jnp.append(diagonal(nesting["scale_root"]), nesting["unit"])).sum()
         if len(rest):
@@ -192,7 +203,7 @@ def push(nesting: Nesting, flat_bends: Array, noise: Array, pathwise: bool = Fal
 @jax.jit
 def pull(nesting: Nesting, flat_bends: Array, point: Array) -> Array:
     """The inverse of `push`."""
-    with jax.default_matmul_precision("highest"):
+    with exact_products():
         point, scales = turned(point, nesting["angles"], -nesting["turns"])[0], len(nesting["scale_loc"])
         ordered = jnp.zeros_like(point).at[nesting["places"]].set(point)
         offset, rest = ordered[:scales] - nesting["scale_loc"], ordered[scales:]

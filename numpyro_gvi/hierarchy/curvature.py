@@ -9,7 +9,7 @@ import scipy
 from jax import Array
 
 from numpyro_gvi.divergences.schedule import LAST_STEP
-from numpyro_gvi.foundation.compiling import COSTLY_LOSS, sized_jit
+from numpyro_gvi.foundation.compiling import COSTLY_LOSS, exact_products, sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.guides.nested import turned
@@ -37,7 +37,7 @@ def _products(
         priors += map(run.log_prior, fitted.objective.prior_factors)
         return weights @ jnp.stack([*(losses[name] for name in fitted.losses), *(-prior for prior in priors)])
 
-    with jax.default_matmul_precision("highest"):
+    with exact_products():
         gradient, times = jax.linearize(staged(jax.grad(staged(energy))), point)
         return gradient, jax.vmap(times)(vectors)
 
@@ -46,7 +46,7 @@ class EnergyTerms:
     """``loss / strength - log prior``. A *term* is a vector of weights on the sites, as in `sites`."""
 
     def __init__(self, fitted: Fitted, turning: tuple[np.ndarray, np.ndarray]) -> None:
-        self.turning = turning
+        self.turning, self._products = turning, _products.for_a_loop()
         self.fitted, self.dtype = fitted, jnp.result_type(float)
         self.sites = [*fitted.losses, *fitted.layout.latents, *fitted.objective.prior_factors]
         strength = float(fitted.objective.divergence.strength(LAST_STEP))
@@ -59,7 +59,7 @@ class EnergyTerms:
         padded = np.zeros((-(-len(vectors) // _BATCH), _BATCH, len(point)), self.dtype)
         padded.reshape(-1, len(point))[: len(vectors)] = vectors
         found = [
-            _products(self.fitted, self.turning, point.astype(self.dtype), term.astype(self.dtype), v)
+            self._products(self.fitted, self.turning, point.astype(self.dtype), term.astype(self.dtype), v)
             for v in padded
         ]
         return np.asarray(found[0][0], float), np.vstack([each[1] for each in found], dtype=float)[

@@ -20,7 +20,7 @@ from numpyro_gvi.foundation.numerics import differ
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.finished import Ending, Result
-from numpyro_gvi.start.newton import at_rest, minimise
+from numpyro_gvi.start.newton import Surface, at_rest, minimise
 from numpyro_gvi.start.search import MOST_FOR_NEWTON
 from numpyro_gvi.step.stepper import Stepper, tracker_of, with_tracker
 from numpyro_gvi.tracing.arguments import Data
@@ -58,7 +58,7 @@ def _newton_round(
 
     tracker, shapes = tracker_of(state), objective.uneven_sites(program.model)
     units = {name: jnp.broadcast_to(unit, shapes.get(name, ())) for name, unit in tracker.log_units.items()}
-    found = minimise(energy, at_rest(start, units))
+    found = minimise(Surface.of(energy), at_rest(start, units))
     terms, other = (energy(found.point, found.context, seed)[0] for seed in (0, 1))
     state = state._replace(optim_state=stepper.with_raw_params(state.optim_state, unravel(found.point)))
     units = objective.centre_units(program, data, stepper.setting(state).params)

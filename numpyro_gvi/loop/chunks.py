@@ -62,8 +62,10 @@ def _chunk(
     persist: Array,
     origin: Params,
     travel: Params,
+    is_first: Array,
 ) -> Chunk:
     watched = rate is not None
+    travel = jax.tree.map(lambda leaf: jnp.where(is_first, 0, leaf), travel)
     step = partial(guarded_step, stepper) if guarded else stepper.step
     reference = data.first if isinstance(data, Stacked) else data
     read = staged(partial(reading, stepper))
@@ -116,11 +118,6 @@ def _chunk(
     return chunk._replace(finite=alive)
 
 
-@sized_jit(0, passes=0)
-def _zeros(stepper: Stepper, like: Params) -> Params:
-    return jax.tree.map(lambda leaf: leaf - leaf, like)
-
-
 def _without_start(state: SVIState) -> SVIState:
     """The loop does not read what the search found, and so can be compiled before that is known."""
     return with_tracker(state, start_log_sd=None)
@@ -138,17 +135,8 @@ def prepare_chunks(problem: Problem, state: SVIState) -> None:
     """Compile the loop in the background, for a state of these shapes."""
     stepper, request = problem.stepper, problem.request
     rate, origin = (1.0, stepper.raw_params(state)) if request.until_settled else (None, {})
-    inputs = (
-        _without_start(state),
-        problem.objective,
-        problem.data,
-        BLOCK,
-        rate,
-        request.persist,
-        origin,
-        origin,
-    )
-    _chunk.prepare(stepper, request.persist, _is_brief(problem, state), *inputs)
+    inputs = _without_start(state), problem.objective, problem.data, BLOCK, rate, request.persist
+    _chunk.prepare(stepper, request.persist, _is_brief(problem, state), *inputs, origin, origin, True)
 
 
 class Progress:
@@ -192,15 +180,16 @@ def chunks(
     stepper, objective, persist = problem.stepper, problem.objective, problem.request.persist
     data, watched = problem.stream or problem.data, rate is not None
     origin = stepper.raw_params(state) if watched else {}
-    travel, brief = _zeros(stepper, origin) if watched else {}, _is_brief(problem, state)
-    start_log_sd = tracker_of(state).start_log_sd
+    travel, brief = origin, _is_brief(problem, state)
+    start_log_sd, take = tracker_of(state).start_log_sd, _chunk.for_a_loop()
     while steps > 0:
         asked, began = min(steps, progress.steps), time.perf_counter()
         batches, asked = data.take(min(asked, BLOCK), BLOCK) if isinstance(data, Stream) else (data, asked)
         if not asked:
             return
-        inputs = brief, _without_start(state), objective, batches, asked, rate, persist, origin, travel
-        chunk = _chunk(stepper, persist, *inputs)
+        sums = origin, travel, travel is origin
+        inputs = brief, _without_start(state), objective, batches, asked, rate, persist, *sums
+        chunk = take(stepper, persist, *inputs)
         # Guards slow every step, so they are put only on a second try at a chunk that has failed.
         if not chunk.finite:
             chunk = _chunk(stepper, True, *inputs)
@@ -227,7 +216,7 @@ def traced_run(
 
     def run_chunk(carry: tuple[SVIState, Array], asked: Array) -> tuple[tuple[SVIState, Array], Array]:
         asked = jnp.where(carry[1], asked, 0)
-        chunk = _chunk(stepper, True, False, carry[0], objective, data, asked, None, persist, {}, {})
+        chunk = _chunk(stepper, True, False, carry[0], objective, data, asked, None, persist, {}, {}, True)
         return (chunk.state, carry[1] & (chunk.steps == asked)), chunk.losses
 
     sizes = np.minimum(steps - np.arange(0, steps, size), size)

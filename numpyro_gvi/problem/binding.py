@@ -13,7 +13,7 @@ from numpyro import handlers
 from numpyro.infer.autoguide import AutoNormal
 
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.foundation.compiling import remembered
+from numpyro_gvi.foundation.compiling import remembered, uncollected
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.guides.default import DefaultGuide, for_model
 from numpyro_gvi.losses.log import LogLoss
@@ -56,6 +56,7 @@ class Problem:
         return replace(self, request=self.request.changed(**changes))
 
 
+@uncollected()
 def bind(
     request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], *, streams: bool = False
 ) -> Problem:

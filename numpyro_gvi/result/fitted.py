@@ -31,6 +31,8 @@ _BATCH_ELEMENTS = 2**20
 # JAX spreads a larger batch of factorisations over its CPU threads and waits for them. Two such batches side
 # by side can take all the threads, and then wait for ever.
 _MOST_MULTIPLICATIONS = 2**17
+# A loss may sum in a loop for each draw, and all the draws of a batch then take as long as the longest.
+_MOST_WITH_SUMS = 64
 # Beside its core, the nested guide solves for no more coordinates than this at once.
 _LONGEST_SOLVE = 24
 
@@ -49,7 +51,7 @@ class Fitted:
 
     @classmethod
     def of(cls, stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> "Fitted":
-        program, setting = widened(stepper.program.whole(data), objective, data, _setting(stepper, state))
+        program, setting = widened(stepper.program.whole(data), objective, data, setting_of(stepper, state))
         return cls(program, objective, data, setting).with_row_units()
 
     def with_row_units(self) -> "Fitted":
@@ -140,7 +142,9 @@ class Fitted:
 
     def in_batches(self, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
         work = dense_work(self.setting.params.get(STAGE, {}))
-        return in_batches(self.layout, fn, inputs, mean, _MOST_MULTIPLICATIONS // work if work else None)
+        limits = [_MOST_MULTIPLICATIONS // max(work, 1)]
+        limits += [_MOST_WITH_SUMS] * bool(self.objective.integrated_sites(self.layout))
+        return in_batches(self.layout, fn, inputs, mean, min(limits))
 
     def over_draws(
         self,
@@ -172,6 +176,8 @@ def in_batches(
     most = max(1, _BATCH_ELEMENTS // (layout.rows + layout.size))
     most = most if limit is None else max(1, min(most, limit))
     size = max(size for size in range(1, min(count, most) + 1) if count % size == 0)
+    if size == count and not mean:
+        return jax.vmap(fn)(inputs)
     batches = jax.tree.map(lambda leaf: leaf.reshape(count // size, size, *leaf.shape[1:]), inputs)
     if not mean:
         stacked = jax.lax.map(jax.vmap(fn), batches)
@@ -189,7 +195,7 @@ def element_labels(name: str, shape: tuple[int, ...]) -> list[str]:
 
 
 @sized_jit(0)
-def _setting(stepper: Stepper, state: SVIState) -> Setting:
+def setting_of(stepper: Stepper, state: SVIState) -> Setting:
     return stepper.setting(state)
 
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from numpyro_gvi.foundation.keys import streams
 from numpyro_gvi.start.landscape import Landscape
-from numpyro_gvi.start.newton import Minimum, at_rest, minimise
+from numpyro_gvi.start.newton import Minimum, Surface, at_rest, minimise
 
 MOST_FOR_MANY_STARTS = 30
 REWEIGHTINGS = 3
@@ -34,8 +34,6 @@ class Weighting(IntEnum):
 
 class Candidates(NamedTuple):
     points: Array
-    #: How many of the first are polished whatever their energy.
-    always: int
     #: For the fits to half of the rows, that half's log-loss; infinite for the others.
     trimmed: Any = None
 
@@ -61,6 +59,8 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
     generator, shapes = np.random.default_rng(0), jax.tree.map(jnp.shape, landscape.ordinary)
     chances = {name: generator.random((len(kinds), *shapes[name]), np.float32) for name in landscape.robust}
 
+    surface = Surface.of(landscape.log_loss)
+
     def fit(best: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         kind, origin, chance = inputs
 
@@ -74,7 +74,7 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
             by_chance = (index == 0) & (kind == Weighting.SUBSET)
             surprises = landscape.surprises(found.point, chance if with_subsets else None, by_chance)
             own = {k: weights(surprises[k], landscape.ordinary[k], index == 0) for k in surprises}
-            return minimise(landscape.log_loss, found._replace(context=own))._replace(context=None)
+            return minimise(surface, found._replace(context=own))._replace(context=None)
 
         is_fresh = (kind == Weighting.PLAIN) | (kind == Weighting.SUBSET)
         stages = jnp.where(kind <= Weighting.ORDINARY, 2, REWEIGHTINGS + 1)
@@ -88,7 +88,7 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
     inputs = kinds, origins[np.arange(len(kinds)) * (kinds == Weighting.PLAIN)], chances
     (plain, _), (points, trimmed) = jax.lax.scan(fit, (origins[0], jnp.full((), jnp.inf)), inputs)
     last = len(origins) - 1
-    return Candidates(points[last:].at[0].set(plain), Weighting.SOFT + 1, trimmed[last:])
+    return Candidates(points[last:].at[0].set(plain), trimmed[last:])
 
 
 def candidates(landscape: Landscape) -> Candidates:
@@ -103,7 +103,7 @@ def candidates(landscape: Landscape) -> Candidates:
             return landscape.flat(run)[landscape.free]
 
         drawn = jax.vmap(from_prior)(streams(landscape.key, _SUBSETS))
-        return Candidates(jnp.concatenate([typical, drawn]), 1)
+        return Candidates(jnp.concatenate([typical, drawn]))
     if layout.size <= MOST_FOR_MANY_STARTS:
-        return Candidates(typical + landscape.scatter()[:, landscape.free], 1)
-    return Candidates(typical, 1)
+        return Candidates(typical + landscape.scatter()[:, landscape.free])
+    return Candidates(typical)

@@ -16,13 +16,14 @@ from numpyro_gvi.foundation.archive import Leaves
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.foundation.pytree import is_traced
+from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.guides.default import DefaultGuide
 from numpyro_gvi.guides.slots import placed, point_slots, slots_of
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.start import dispersal
-from numpyro_gvi.start.landscape import has_free_latents
-from numpyro_gvi.start.search import Start, find_start
+from numpyro_gvi.start.landscape import Landscape, has_free_latents
+from numpyro_gvi.start.search import Start, find_start, likely_shapes, prepare_search
 from numpyro_gvi.step.stepper import RESERVED, Stepper, Tracker, tracker_of, with_tracker
 from numpyro_gvi.supply.thinning import thinned
 from numpyro_gvi.tracing.arguments import Data
@@ -37,13 +38,44 @@ def begin(problem: Problem) -> tuple[Problem, SVIState]:
     if request.init_state is not None:
         tracker_of(request.init_state)
         return problem, request.init_state
-    # With a guide and an optimiser of one's own, a run under a convex loss starts where SVI would.
-    as_in_svi = not request.until_settled and request.guide is not None and request.optim is not None
-    search = not as_in_svi or objective.redescends(stepper.layout)
     state, start = initial_state(
-        stepper, objective, data, request.rng_key, request.init_params, search=search
+        stepper, objective, data, request.rng_key, request.init_params, search=_searches(problem)
     )
     return problem.changed(start=start), state
+
+
+def _searches(problem: Problem) -> bool:
+    """With a guide and an optimiser of one's own, a run under a convex loss starts where SVI would."""
+    request = problem.request
+    as_in_svi = not request.until_settled and request.guide is not None and request.optim is not None
+    return not as_in_svi or problem.objective.redescends(problem.stepper.layout)
+
+
+def prepare_state(problem: Problem) -> SVIState:
+    """Compile the first state's assembly in the background, and give its shapes."""
+    request, program = problem.request, problem.stepper.program
+    given, start = _checked(program, request.init_params or {}), None
+    if _searches(problem) and _can_search(program, given) and not dispersal.component_count(program):
+        start = likely_shapes(program.layout)
+    inputs = problem.objective, problem.data, *program.initial_values(problem.data, request.rng_key, given)
+    return assembled.prepare(problem.stepper, *inputs, given, start, request.rng_key)
+
+
+def prepare_start(problem: Problem) -> None:
+    """Compile the search in the background, if `begin` will make one."""
+    request, program = problem.request, problem.stepper.program
+    given = _checked(program, request.init_params or {})
+    if _searches(problem) and _can_search(program, given):
+        params, mutable = program.initial_values(problem.data, request.rng_key, given)
+        prepare_search(*_to_search(program, problem.objective, problem.data, params | mutable))
+
+
+def _to_search(program: Program, objective: Objective, data: Data, params: Params) -> tuple[Landscape, Any]:
+    """The landscape, and the guide's own centre if that is a candidate."""
+    has_own = not isinstance(program.guide, DefaultGuide) and objective.redescends(program.layout)
+    own = _centre(program, data, params) if has_own or dispersal.component_count(program) else None
+    model, smaller, fewer, share = thinned(program.model, objective, data)
+    return Landscape(model, smaller, *on_device((fewer, params, share))), own
 
 
 def _restored(saved: Leaves, stepper: Stepper, objective: Objective, data: Data) -> SVIState:
@@ -66,15 +98,16 @@ def initial_state(
     params, mutable = program.initial_values(data, rng_key, given)
     start, mixes = None, dispersal.component_count(program) > 0
     if search and _can_search(program, given):
-        has_own = not isinstance(program.guide, DefaultGuide) and objective.redescends(program.layout)
-        own = _centre(program, data, params | mutable) if has_own or mixes else None
-        model, smaller, fewer, share = thinned(program.model, objective, data)
-        search_from = partial(find_start, model, smaller, fewer, params | mutable, share)
-        if mixes and own is not None:
-            start = dispersal.search_widely(search_from, program, data, params | mutable, own)
+        landscape, own = _to_search(program, objective, data, params | mutable)
+        if mixes:
+            start = dispersal.search_widely(
+                partial(find_start, landscape), program, data, params | mutable, own
+            )
         else:
-            start = search_from(own)
-    state = assembled(stepper, objective, data, params, mutable, given, start, rng_key)
+            start = find_start(landscape, own)
+    # Only a mixture reads more of the start than its Gaussian.
+    read = start if start is None or mixes else Start(start.loc, start.root)
+    state = assembled(stepper, objective, data, params, mutable, given, read, rng_key)
     if objective.divergence.needs_checks() and not stepper.is_stock:
         _check_finite(stepper, state, objective, data)
     if start is not None and mixes:

@@ -1,8 +1,11 @@
 """The energies that the search for a start minimises."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,11 +52,6 @@ class Assessed(NamedTuple):
     #: For the rows of the robust sites, end to end.
     log_densities: Array
     log_weights: Array
-
-    @property
-    def energy(self) -> Array:
-        total = self.terms.sum(-1)
-        return jnp.where(jnp.isfinite(total), total, jnp.inf)
 
 
 def firmer_power(power: Any) -> Any:
@@ -105,35 +103,88 @@ def _tethers(layout: Layout) -> np.ndarray:
     return tethers
 
 
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["objective", "data", "params", "share", "typical", "remote"],
+    meta_fields=["model"],
+)
+@dataclass(frozen=True)
 class Landscape:
     """The energies of one model and data set, as functions of the coordinates that are free."""
 
-    def __init__(
-        self, model: BoundModel, objective: Objective, data: Data, params: Params, share: Any
-    ) -> None:
-        self.model, self.objective, self.data, self.params = model, objective, data, params
-        self.layout, self.key = model.layout, jnp.asarray(fixed_key())
-        self.robust = robust_sites(model, objective)
-        self.share, self.strength = share, jnp.maximum(objective.divergence.strength(LAST_STEP), 1e-6)
-        self.free = self.layout.indices(
-            name for name in self.layout.latents if name not in held_latents(self.layout)
-        )
-        self.rows = {p.name: np.linspace(0, p.size - 1, p.batch_size).astype(int) for p in self.layout.plates}
-        self.typical = self.flat(model.run(data, params, self.key, rows=self.rows, sum_discrete=False))
-        self.tethers = _tethers(self.layout)
-        self.remote = remoteness(model, data, params, self.robust, self.rows) if self.robust else {}
-        self.ordinary = jax.tree.map(ordinariness, self.remote)
-        losses, shapes = objective.losses(self.layout), objective.uneven_sites(model)
-        self.powered = [name for name in self.robust if isinstance(losses[name], DensityPowerLoss)]
-        #: A bounded density cannot tell a row that is far off from one that is near a wrong fit.
-        self.bounded = [
-            name
-            for name in objective.defended_sites(self.layout)
-            if name in self.robust and self.layout.observed[name].is_discrete and not objective.rules.ordinary
-        ]
-        self.no_units = {k: jnp.zeros(shapes.get(k, ())) for k in objective.automatic_sites(self.layout)}
-        # The search uses each of these many times.
-        vars(self).update({name: staged(getattr(self, name)) for name in ("energy", "log_loss", "assess")})
+    model: BoundModel
+    objective: Objective
+    data: Data
+    params: Params
+    #: The share of all rows that `data` holds.
+    share: Any
+    #: The point of the priors' typical values, and the rows' `remoteness`. `measured` finds them.
+    typical: Any = None
+    remote: Any = None
+
+    def measured(self) -> Self:
+        model, inputs = self.model, (self.data, self.params)
+        typical = self.flat(model.run(*inputs, self.key, rows=self.rows, sum_discrete=False))
+        remote = remoteness(model, *inputs, self.robust, self.rows) if self.robust else {}
+        return replace(self, typical=typical, remote=remote)
+
+    @property
+    def layout(self) -> Layout:
+        return self.model.layout
+
+    @property
+    def key(self) -> Array:
+        return jnp.asarray(fixed_key())
+
+    @property
+    def strength(self) -> Array:
+        return jnp.maximum(self.objective.divergence.strength(LAST_STEP), 1e-6)
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        return self.layout.indices(k for k in self.layout.latents if k not in held_latents(self.layout))
+
+    @property
+    def rows(self) -> dict[str, np.ndarray]:
+        return {p.name: np.linspace(0, p.size - 1, p.batch_size).astype(int) for p in self.layout.plates}
+
+    @property
+    def ordinary(self) -> dict[str, Array]:
+        return jax.tree.map(ordinariness, self.remote)
+
+    @property
+    def robust(self) -> list[str]:
+        return robust_sites(self.model, self.objective)
+
+    @property
+    def powered(self) -> list[str]:
+        losses = self.objective.losses(self.layout)
+        return [name for name in self.robust if isinstance(losses[name], DensityPowerLoss)]
+
+    @property
+    def bounded(self) -> list[str]:
+        """A bounded density cannot tell a row that is far off from one that is near a wrong fit."""
+        sites = [] if self.objective.rules.ordinary else self.objective.defended_sites(self.layout)
+        return [name for name in sites if name in self.robust and self.layout.observed[name].is_discrete]
+
+    @property
+    def no_units(self) -> dict[str, Any]:
+        shapes, names = self.objective.uneven_sites(self.model), self.objective.automatic_sites(self.layout)
+        return {name: np.zeros(shapes.get(name, ()), jnp.result_type(float)) for name in names}
+
+    @cached_property
+    def energy(self) -> Callable[[Array, Terrain], tuple[Array, Terrain]]:
+        """The objective's terms at a point, and the terrain with the losses' units there."""
+
+        def energy(point: Array, terrain: Terrain) -> tuple[Array, Terrain]:
+            found = self.assess(point, terrain)
+            return found.terms, terrain._replace(log_units=found.log_units)
+
+        return staged(energy)
+
+    @cached_property
+    def log_loss(self) -> Callable[[Array, dict[str, Array]], tuple[Array, dict[str, Array]]]:
+        return staged(self._log_loss)
 
     def flat(self, run: ModelRun) -> Array:
         return self.layout.pack({name: run.unconstrained(name) for name in self.layout.latents})
@@ -164,8 +215,8 @@ class Landscape:
     def _terms(self, run: ModelRun, by_row: list[tuple[Any, Array]]) -> Array:
         log_prior = run.log_joint_prior(self.layout.latents)
         log_prior += sum(run.log_prior(name) for name in self.objective.prior_factors)
-        if self.tethers.any():
-            log_prior -= jnp.sum(self.tethers * (self.flat(run) - self.typical) ** 2) / 2
+        if (tethers := _tethers(self.layout)).any():
+            log_prior -= jnp.sum(tethers * (self.flat(run) - self.typical) ** 2) / 2
         losses = [jnp.where(site.mask, values, 0.0) * site.scale for site, values in by_row]
         return jnp.concatenate(
             [*(jnp.ravel(loss) / (self.share * self.strength) for loss in losses), -log_prior[None]]
@@ -183,14 +234,7 @@ class Landscape:
             rows[name] = site, found._replace(values=found.values * weights)
         return rows
 
-    def energy(self, point: Array, terrain: Terrain) -> tuple[Array, Terrain]:
-        """The objective's terms at a point, and the terrain with the losses' units there."""
-        run = self.run(point)
-        rows = self._rows(run, terrain)
-        later = terrain._replace(log_units={name: rows[name][1].row_units for name in terrain.log_units})
-        return self._terms(run, [(site, losses.values) for site, losses in rows.values()]), later
-
-    def log_loss(self, point: Array, weights: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+    def _log_loss(self, point: Array, weights: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         """The log-loss of the weighted rows, scaled as if they were all the rows."""
         run, by_row = self.run(point), []
         for name in self.objective.losses(self.layout):
@@ -224,9 +268,9 @@ class Landscape:
             found[name] = jnp.where(score >= least, 0.0, least - score)
         return found
 
-    def assess(self, point: Array, log_units: dict[str, Array]) -> Assessed:
+    def assess(self, point: Array, terrain: Terrain) -> Assessed:
         run = self.run(point)
-        rows = self.objective.rows(self.layout, run, log_units, self.key)
+        rows = self._rows(run, terrain)
         shares = [
             jnp.sum(counts_of(site) * (own.log_relative_weights > math.log(DISCOUNTED)))
             / counts_of(site).sum()
@@ -234,31 +278,10 @@ class Landscape:
         ]
         return Assessed(
             self._terms(run, [(site, losses.values) for site, losses in rows.values()]),
-            {name: rows[name][1].row_units for name in log_units},
+            {name: rows[name][1].row_units for name in terrain.log_units},
             jnp.nanmin(jnp.stack(shares)),
             end_to_end(rows[name][0].log_prob() for name in self.robust),
             end_to_end(
                 jnp.where(rows[k][0].mask, rows[k][1].log_relative_weights, -jnp.inf) for k in self.robust
             ),
         )
-
-    def furthest_kept(self, assessed: Assessed) -> Array:
-        remote = end_to_end(self.remote[name] for name in self.robust)
-        return jnp.max(jnp.where(assessed.log_weights > math.log(DISCOUNTED), remote, 0.0))
-
-    def assess_all(self, points: Array) -> Assessed:
-        """`assess`, with energies that share their units and so can be compared."""
-
-        def in_common_unit(units: dict[str, Array], _: None) -> tuple[dict[str, Array], Assessed]:
-            found = jax.vmap(self.assess, (0, None))(points, units)
-            return jax.tree.map(_median, found.log_units), found
-
-        passes = jax.lax.scan(in_common_unit, self.no_units, length=2 if self.no_units else 1)[1]
-        return jax.tree.map(lambda leaf: leaf[-1], passes)
-
-
-def _median(values: Array) -> Array:
-    """Along the first axis, of those that are finite."""
-    finite = jnp.isfinite(values)
-    ranked = jnp.sort(jnp.where(finite, values, jnp.inf), 0)
-    return jnp.nan_to_num(jnp.take_along_axis(ranked, finite.sum(0, keepdims=True) // 2, 0)[0], posinf=0.0)

@@ -1,12 +1,17 @@
 """A minimiser that is blind to the scale and the correlation of its coordinates."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from numpyro_gvi.foundation.compiling import exact_products
+from numpyro_gvi.foundation.steering import IN_TRACE, Steering
 
 #: From a point and a context to the energy's terms, as a vector, and the context for the next iteration.
 Energy = Callable[[Array, Any], tuple[Array, Any]]
@@ -26,84 +31,106 @@ _LEAST_CAUTION = 0.05
 class Minimum(NamedTuple):
     point: Array
     #: Columns along which the energy has unit curvature: a root of the Laplace covariance.
-    basis: Array
-    log_volume: Array
+    basis: Any
+    log_volume: Any
     context: Any
     #: How much the last iteration lowered the energy.
-    gain: Array
-    energy: Array
+    gain: Any
+    energy: Any
+
+
+class Surface(NamedTuple):
+    """All that Newton's method asks of an energy."""
+
+    #: As `expansion`, without its first argument.
+    expansion: Callable[[Array, Array, Any, Array], tuple[Array, Array, Any]]
+    #: From points and a context to the terms at each.
+    terms: Callable[[Array, Any], Array]
+    steering: Steering = IN_TRACE
+
+    @classmethod
+    def of(cls, energy: Energy) -> "Surface":
+        return cls(partial(expansion, energy), jax.vmap(lambda *at: energy(*at)[0], (0, None)))
 
 
 def at_rest(point: Array, context: Any = None) -> Minimum:
-    return Minimum(point, jnp.eye(len(point)), jnp.zeros(()), context, *jnp.full(2, jnp.inf))
+    rest = np.eye(len(point)), 0.0, np.inf, np.inf
+    basis, log_volume, gain, energy = (np.asarray(part, point.dtype) for part in rest)
+    return Minimum(point, basis, log_volume, context, gain, energy)
 
 
-def minimise(energy: Energy, start: Minimum, iterations: int = 40) -> Minimum:
+def expansion(
+    energy: Energy, point: Array, basis: Array, context: Any, caution: Array
+) -> tuple[Array, Array, Any]:
+    """The gradient and the Hessian along the basis, and the context for the next iteration."""
+
+    def total(offset: Array) -> tuple[Array, Any]:
+        terms, later = energy(point + basis @ offset, context)
+        return terms.sum(), (terms, later)
+
+    def slope(offset: Array) -> tuple[Any, Any]:
+        gradient, (terms, later) = jax.grad(total, has_aux=True)(offset)
+        return (gradient, terms), (gradient, later)
+
+    with exact_products():
+        (hessian, scores), (gradient, later) = jax.jacfwd(slope, has_aux=True)(jnp.zeros_like(point))
+        # A loss with kinks has no curvature between them. The rows' scores stand in after an overshoot.
+        return gradient, hessian + jnp.where(caution > 0, caution * scores.T @ scores, 0.0), later
+
+
+@np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
+def minimise(surface: Surface, start: Minimum, iterations: int = 40) -> Minimum:
     """Newton's method with the Hessian's eigenvalues made positive, and a wide line search.
 
     Each Hessian is taken in the basis that the last one whitened, so float32 is enough for raw covariates.
     """
+    xp, dtype = surface.steering.xp, start.point.dtype
 
     def iterate(carry: tuple[Minimum, Array, Array]) -> tuple[Minimum, Array, Array]:
         (point, basis, log_volume, context, *_), caution, count = carry
-
-        def total(offset: Array) -> tuple[Array, Any]:
-            terms, later = energy(point + basis @ offset, context)
-            return terms.sum(), (terms, later)
-
-        def slope(offset: Array) -> tuple[Any, Any]:
-            gradient, (terms, later) = jax.grad(total, has_aux=True)(offset)
-            return (gradient, terms), (gradient, terms, later)
-
-        (hessian, scores), (gradient, terms, later) = jax.jacfwd(slope, has_aux=True)(jnp.zeros_like(point))
-        # A loss with kinks has no curvature between them. The rows' scores stand in after an overshoot.
-        hessian += jnp.where(caution > 0, caution * scores.T @ scores, 0.0)
-        usable = jnp.isfinite(hessian).all() & jnp.isfinite(gradient).all()
-        hessian, gradient = jnp.where(usable, hessian, jnp.eye(len(point))), jnp.where(usable, gradient, 0.0)
-        jacobi = jax.lax.rsqrt(jnp.maximum(jnp.abs(hessian).diagonal(), 1e-6))
-        curvatures, axes = jnp.linalg.eigh(jacobi[:, None] * hessian * jacobi)
-        lengths = jax.lax.rsqrt(jnp.maximum(jnp.abs(curvatures), 1e-5))
+        gradient, hessian, later = surface.expansion(point, basis, context, caution)
+        usable = xp.isfinite(hessian).all() & xp.isfinite(gradient).all()
+        hessian = xp.where(usable, (hessian + hessian.T) / 2, np.eye(len(point), dtype=dtype))
+        jacobi = xp.maximum(xp.abs(hessian).diagonal(), 1e-6) ** -0.5
+        curvatures, axes = xp.linalg.eigh(jacobi[:, None] * hessian * jacobi)
+        lengths = xp.maximum(xp.abs(curvatures), 1e-5) ** -0.5
         change = jacobi[:, None] * axes * lengths
-        step = -gradient @ change
+        step = -xp.where(usable, gradient, 0) @ change
         # At a saddle, such as equal components of a mixture, the gradient alone would never leave.
-        stuck = (curvatures < _SADDLE) & (jnp.abs(step) < _ESCAPE)
-        step = jnp.where(stuck, jnp.where(step < 0, -_ESCAPE, _ESCAPE), step)
-        sizes = jnp.asarray(_STEP_SIZES.astype(point.dtype))
+        stuck = (curvatures < _SADDLE) & (xp.abs(step) < _ESCAPE)
+        step = xp.where(stuck, xp.where(step < 0, -_ESCAPE, _ESCAPE).astype(dtype), step)
+        sizes = xp.asarray(_STEP_SIZES.astype(dtype))
         trials = point + sizes[:, None] * (basis @ (change @ step))
-        rises = jax.vmap(lambda trial: jnp.sum(energy(trial, context)[0] - terms))(trials)
-        best = jnp.argmin(jnp.where(jnp.isfinite(rises), rises, jnp.inf))
+        terms = surface.terms(trials, context)
+        rises = xp.sum(terms - terms[0], 1)
+        best = xp.argmin(xp.where(xp.isfinite(rises), rises, np.inf))
         overshot = sizes[best] < _OVERSHOT
         # An overshoot earns one more try, with the scores' curvature.
-        gain = jnp.where(overshot & (caution == 0) & (step @ step > 10 * _CONVERGED), jnp.inf, -rises[best])
-        log_volume += jnp.sum(jnp.log(jacobi * lengths))
-        found = Minimum(trials[best], basis @ change, log_volume, later, gain, terms.sum() + rises[best])
-        return (
-            found,
-            jnp.where(overshot, 1.0, jnp.where(caution > _LEAST_CAUTION, caution / 4, 0.0)),
-            count + 1,
-        )
+        gain = xp.where(overshot & (caution == 0) & (step @ step > 10 * _CONVERGED), np.inf, -rises[best])
+        log_volume = log_volume + xp.sum(xp.log(jacobi * lengths))
+        found = Minimum(trials[best], basis @ change, log_volume, later, gain, terms[best].sum())
+        caution = xp.where(overshot, 1.0, xp.where(caution > _LEAST_CAUTION, caution / 4, 0.0))
+        return found, caution.astype(dtype), count + 1
 
     def unfinished(carry: tuple[Minimum, Array, Array]) -> Array:
         return ((carry[0].gain > _CONVERGED) | (carry[2] < 2)) & (carry[2] < iterations)
 
-    # An accelerator multiplies matrices with fewer digits unless it is told not to.
-    with jax.default_matmul_precision("highest"):
-        return jax.lax.while_loop(unfinished, iterate, (start, jnp.zeros(()), jnp.zeros((), int)))[0]
+    with exact_products() if xp is jnp else nullcontext():
+        return surface.steering.while_loop(unfinished, iterate, (start, xp.zeros((), dtype), 0))[0]
 
 
-def trusted_basis(energy: Energy, minimum: Minimum) -> Array:
+@np.errstate(all="ignore")
+def trusted_basis(surface: Surface, minimum: Minimum) -> Array:
     """The basis, with each column shortened until the energy rises along it about as a Gaussian's would."""
-    at_minimum = energy(minimum.point, minimum.context)[0]
-
-    def rise(offset: Array) -> Array:
-        return jnp.sum(energy(minimum.point + offset, minimum.context)[0] - at_minimum)
+    xp, factors = surface.steering.xp, _SHRINKAGES.astype(minimum.point.dtype)
+    at_minimum = surface.terms(minimum.point[None], minimum.context)
 
     def shortened(column: Array) -> Array:
-        factors = jnp.asarray(_SHRINKAGES.astype(column.dtype))
-        rises = jax.vmap(rise)(jnp.concatenate([factors, -factors])[:, None] * column).reshape(2, -1).mean(0)
-        return column * jnp.max(jnp.where(rises < 2, factors, factors[-1]))
+        trials = minimum.point + np.concatenate([factors, -factors])[:, None] * column
+        rises = xp.sum(surface.terms(trials, minimum.context) - at_minimum, 1).reshape(2, -1).mean(0)
+        return column * xp.max(xp.where(rises < 2, factors, factors[-1]))
 
-    return jax.lax.map(shortened, minimum.basis.T).T
+    return surface.steering.map(shortened, minimum.basis.T).T
 
 
 def descend(energy: Callable[[Array], Array], point: Array, steps: int) -> Array:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.optim import optax_to_numpyro
 
 from numpyro_gvi.foundation.gaussians import diagonal
 from numpyro_gvi.foundation.staging import staged
@@ -45,7 +46,7 @@ def stand_in() -> Any:
     """What ``SVI`` holds until there is a program for the default: an optimiser with the same layout."""
     import optax
 
-    return optax.adam(_STEP_SIZE)
+    return optax_to_numpyro(optax.adam(_STEP_SIZE))
 
 
 class DefaultOptimiser:

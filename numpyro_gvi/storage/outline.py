@@ -106,14 +106,19 @@ def in_structure(value: Any, like: Any, name: str) -> Any:
 
 
 def bind_outline(
-    model: Callable[..., Any], guide: Callable[..., Any] | None, outline: Outline, values: Params
+    model: Callable[..., Any],
+    guide: Callable[..., Any] | None,
+    outline: Outline,
+    values: Params,
+    vet: Callable[[Program], None] = lambda _: None,
 ) -> tuple[Program, Data]:
-    """The model and the guide, on arrays of ones."""
+    """The model and the guide, on arrays of ones. ``vet`` comes before a nested guide, which assumes much."""
     args, kwargs = filled(outline, np.ones)
     guide = WithSpread(guide) if guide is not None and laplace_in(guide) is not None else guide
     with numpyro.validation_enabled(False):
         guide = None if guide is None or STAGE in values else unused_copy(guide)
         program, data = bind_program(model, guide, None, fixed_key(), args, kwargs, blind=True)
+        vet(program)
         return staged_program(program.model, data, values[STAGE])[0] if STAGE in values else program, data
 
 

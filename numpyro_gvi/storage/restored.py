@@ -120,7 +120,8 @@ class Restored:
             check_likeness(record["likeness"], model, self.values, _WRONG)
 
     def _on_ones(self) -> tuple[Program, Data]:
-        found = attempt(lambda: bind_outline(self._model, self._guide, self._record["outline"], self.values))
+        outline = self._record["outline"]
+        found = attempt(lambda: bind_outline(self._model, self._guide, outline, self.values, self._vet))
         if isinstance(found, GVIError):
             raise found
         if isinstance(found, Exception):
@@ -129,8 +130,12 @@ class Restored:
             ) from found
         return found
 
-    def _restore(self, program: Program, data: Data) -> None:
+    def _vet(self, program: Program) -> None:
         self._check_sites(program.model, all_latents=True)
+        for name in program.param_shapes.keys() & self.params.keys():
+            in_structure(self.params[name], program.param_shapes[name], name)
+
+    def _restore(self, program: Program, data: Data) -> None:
         self._conform(program)
         # Only the files that have no `likeness` have this.
         for name, found in probe(program, data, self.values).items() if "probe" in self._record else ():

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,13 @@ import numpyro
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from numpyro_gvi import errors
-from numpyro_gvi.foundation.compiling import remembered
-from numpyro_gvi.foundation.pytree import is_traced
+from numpyro_gvi.foundation.compiling import compiler_options, remembered
+from numpyro_gvi.foundation.pytree import is_traced, is_tracing
 from numpyro_gvi.tracing.jaxprs import as_function, equations, input_shapes, nested
 
 # Their derivative rules read no globals, and nearly every model has some of them.
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, numpyro, errors))
+_outlines: WeakKeyDictionary[Jaxpr, bytes] = WeakKeyDictionary()
 
 
 def digest(text: str, arrays: list[Any]) -> Hashable:
@@ -66,9 +68,16 @@ def _derivative(equation: Any) -> Any:
     return jax.make_jaxpr(jax.grad(total, moving))(*shapes)
 
 
-def _outline(jaxpr: Any) -> list[Any]:
-    """All that printing a jaxpr shows, in a tenth of the time."""
-    jaxpr, places = getattr(jaxpr, "jaxpr", jaxpr), {}  # type: ignore[var-annotated]
+def _outline(traced: Any) -> bytes:
+    """A hash of all that printing a jaxpr shows. Those of JAX's own functions recur in every trace."""
+    jaxpr = getattr(traced, "jaxpr", traced)
+    if jaxpr not in _outlines:
+        _outlines[jaxpr] = hashlib.blake2b(repr(_lines(jaxpr)).encode()).digest()
+    return _outlines[jaxpr]
+
+
+def _lines(jaxpr: Any) -> list[Any]:
+    places: dict[Any, int] = {}
 
     def named(atoms: Any) -> list[Any]:
         return [
@@ -125,6 +134,15 @@ def computation_of(fn: Callable[..., Any], *args: Any) -> Hashable:
     return fingerprint_of(traced), jax.tree.structure((args, shapes))
 
 
-def compiled(fn: Callable[..., Any], computation: Any) -> Callable[..., Any]:
+def compiled(fn: Callable[..., Any], computation: Any, level: int | None = None) -> Callable[..., Any]:
     """``jit(fn)``, or that of an earlier function with the same `computation_of`."""
-    return remembered(("jit", computation), lambda: jax.jit(fn)) if isinstance(computation[0], bytes) else fn
+    if not isinstance(computation[0], bytes):
+        return fn
+
+    def call(*args: Any) -> Any:
+        # Inside a caller's trace, only the caller may choose options.
+        inside = is_tracing(args)
+        jitted = partial(jax.jit, fn, compiler_options=None if inside else compiler_options(level))
+        return remembered(("jit", computation, inside), jitted)(*args)
+
+    return call

@@ -159,7 +159,7 @@ class Program(Keyed):
         structure = jax.tree.structure(given)
         if structure not in self._initialisers:
             self._initialisers[structure] = computation_of(values, data, rng_key, given)
-        return compiled(values, self._initialisers[structure])(data, rng_key, given)
+        return compiled(values, self._initialisers[structure], 0)(data, rng_key, given)
 
     def constrain(self, raw: Params) -> Params:
         assert self.transforms is not None

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -20,8 +21,7 @@ class Killed(BaseException):
 
 def assert_identical(found, wanted):
     np.testing.assert_array_equal(found.losses, wanted.losses)
-    for name in wanted.params:
-        np.testing.assert_array_equal(found.params[name], wanted.params[name])
+    jax.tree.map(np.testing.assert_array_equal, found.params, wanted.params)
 
 
 def kill_at(monkeypatch, chunk, error=Killed):
@@ -46,6 +46,11 @@ def test_a_kill_at_any_chunk_changes_nothing(streamed, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "_WRITING_SHARE", np.inf)
     # Chunks of another length than the unbroken fit's.
     monkeypatch.setattr(chunks, "_SECONDS_A_CHUNK", 0)
+    with monkeypatch.context() as counting:
+        stages, record = [], chunks.Progress.record
+        counting.setattr(chunks.Progress, "record", lambda *args: stages.append(args[0]) or record(*args))
+        call()
+    total = len(stages)
     for chunk in (0, 9, 20, len(wanted.losses) // chunks.BLOCK - 3):
         path = tmp_path / f"{chunk}.gvi"
         with monkeypatch.context() as dying, pytest.raises(Killed):
@@ -53,9 +58,10 @@ def test_a_kill_at_any_chunk_changes_nothing(streamed, tmp_path, monkeypatch):
             call(checkpoint=path)
         with monkeypatch.context() as counting:
             # A fit that began again would need more chunks than this.
-            kill_at(counting, len(wanted.losses) // chunks.BLOCK - chunk // 32 * 16 - 8 * (chunk > 8))
+            kill_at(counting, total - chunk // 32 * 16 - 8 * (chunk > 8))
             assert_identical(call(checkpoint=path), wanted)
-    kill_at(monkeypatch, 0)
+    # Only a second stage is done again.
+    kill_at(monkeypatch, total - stages.count(stages[0]))
     assert_identical(call(checkpoint=path), wanted)
 
 

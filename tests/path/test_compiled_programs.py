@@ -53,6 +53,29 @@ def test_an_option_that_xla_lacks_is_left_out():
     assert compiling._known(known | {"xla_no_such_option": True}) == known
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was_even_by_a_model_that_fails(enabled):
+    during = []
+
+    def model():
+        during.append(gc.isenabled())
+        raise KeyError
+
+    gc.enable() if enabled else gc.disable()
+    try:
+        with pytest.raises(KeyError):
+            fit(model)
+        assert gc.isenabled() is enabled and not any(during)
+    finally:
+        gc.enable()
+
+
+def test_an_accelerator_is_asked_for_all_the_digits_of_a_product(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with compiling.exact_products():
+        assert "HIGHEST" in str(jax.make_jaxpr(jnp.matmul)(np.eye(2), np.eye(2)))
+
+
 @pytest.mark.slow
 def test_what_is_compiled_in_the_background_is_what_the_fit_then_calls(precision):
     def schools(y):
@@ -73,7 +96,8 @@ def test_what_is_compiled_in_the_background_is_what_the_fit_then_calls(precision
         jax.monitoring.unregister_event_duration_listener(record)
     for program in ("_chunk", "_weighed"):
         assert [in_front for name, in_front in compiled if program in name] == [False, False]
-    assert not next(in_front for name, in_front in compiled if "_glide" in name)
+    for program in ("_glide", "_first_look", "_expansion", "_assessed", "assembled"):
+        assert not next(in_front for name, in_front in compiled if program in name), program
 
 
 def test_a_remembered_program_does_not_run_an_earlier_equal_model():

@@ -1,16 +1,27 @@
 """The start's minimisers, on problems with known answers."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from numpyro_gvi.start.newton import at_rest, descend, minimise, trusted_basis
-
-
-def as_energy(fn):
-    return lambda point, context: (jnp.atleast_1d(fn(point)), context)
+from numpyro_gvi.foundation.steering import ON_HOST
+from numpyro_gvi.start.newton import Surface, at_rest, descend, minimise, trusted_basis
 
 
-def test_a_badly_scaled_quadratic_gives_its_minimum_and_its_covariance(precision):
+@pytest.fixture(params=["on the host", "in a trace"])
+def as_energy(request):
+    def surface(fn):
+        traced = Surface.of(lambda point, context: (jnp.atleast_1d(fn(point)), context))
+        if request.param == "in a trace":
+            return traced
+        programs = map(jax.jit, traced[:2])
+        return Surface(*(lambda *at, own=own: ON_HOST.fetch(own(*at)) for own in programs), ON_HOST)
+
+    return surface
+
+
+def test_a_badly_scaled_quadratic_gives_its_minimum_and_its_covariance(precision, as_energy):
     root, centre = np.array([[1e3, 0], [0.999e-3, 0.045e-3]]), np.array([5e3, 2e-3])
     energy = as_energy(lambda x: jnp.sum((np.linalg.inv(root) @ (x - centre)) ** 2) / 2)
     found = minimise(energy, at_rest(jnp.zeros(2)))
@@ -20,23 +31,23 @@ def test_a_badly_scaled_quadratic_gives_its_minimum_and_its_covariance(precision
     np.testing.assert_allclose(found.log_volume, np.linalg.slogdet(root)[1], atol=0.01)
 
 
-def test_rosenbrocks_valley():
+def test_rosenbrocks_valley(as_energy):
     energy = as_energy(lambda x: 1e4 * (100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2))
     np.testing.assert_allclose(minimise(energy, at_rest(jnp.array([-1.2, 1.0]))).point, 1, atol=1e-3)
 
 
-def test_it_leaves_a_saddle():
+def test_it_leaves_a_saddle(as_energy):
     found = minimise(as_energy(lambda x: 50 * (x[0] ** 2 - 1) ** 2 + x[1] ** 2), at_rest(jnp.zeros(2)))
     np.testing.assert_allclose(np.abs(found.point), [1, 0], atol=1e-3)
 
 
-def test_a_loss_with_kinks_gives_the_median():
+def test_a_loss_with_kinks_gives_the_median(as_energy):
     y = np.random.default_rng(0).normal(30, 1, 201)
     found = minimise(as_energy(lambda x: jnp.abs(y - x[0])), at_rest(jnp.zeros(1)))
     np.testing.assert_allclose(found.point, np.median(y), atol=0.02)
 
 
-def test_a_flat_bottom_does_not_pass_for_a_wide_one():
+def test_a_flat_bottom_does_not_pass_for_a_wide_one(as_energy):
     energy = as_energy(lambda x: x[0] ** 4)
     basis = trusted_basis(energy, at_rest(jnp.zeros(1))._replace(basis=jnp.full((1, 1), 64.0)))
     np.testing.assert_allclose(basis, 1)

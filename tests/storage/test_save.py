@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -60,9 +61,8 @@ def reloaded(posterior, tmp_path, model, guide=None):
 
 
 def assert_same(found, wanted):
-    assert found.keys() == wanted.keys()
-    for name in wanted:
-        np.testing.assert_allclose(found[name], wanted[name], rtol=1e-4, atol=1e-5)
+    assert jax.tree.structure(found) == jax.tree.structure(wanted)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), found, wanted)
 
 
 def test_a_loaded_posterior_gives_the_same_numbers(phones, file):
