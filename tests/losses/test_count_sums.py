@@ -114,6 +114,22 @@ def test_a_binomial_with_a_hurdle():
     np.testing.assert_allclose(jax.jit(log_power_integral)(law, 0.5, KEY), expected, atol=1e-4)
 
 
+def test_a_beta_binomial_whose_trials_are_data_has_a_gradient_over_particles():
+    totals, log_ones = np.array([3, 40, 700]), np.array([-1.0, 2.0])
+
+    def found(log_ones, totals):
+        laws = jax.vmap(
+            lambda own: log_power_integral(dist.BetaBinomial(jnp.exp(own), 2.0, totals), 0.5, KEY)
+        )
+        return laws(log_ones).sum()
+
+    def exact(step):
+        return [log_sum(stats.betabinom(totals, np.exp(own + step), 2), 0.5, 700).sum() for own in log_ones]
+
+    wanted = slope(lambda step: np.array(exact(step)))
+    np.testing.assert_allclose(jax.jit(jax.grad(found))(log_ones, totals), wanted, atol=1e-3, rtol=1e-3)
+
+
 @slow
 @pytest.mark.parametrize("most", [500, 3000])
 def test_the_beta_binomial_by_its_terms_and_by_its_integral(most, precision):

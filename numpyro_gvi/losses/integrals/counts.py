@@ -57,7 +57,8 @@ def _gamma_slope(shape: Array, counts: Array, centre: Array) -> Array:
 
     The division by the mass cancels that part. Differentiating the log-probabilities would cost far more.
     """
-    return jnp.zeros(jnp.broadcast_shapes(shape.shape, counts.shape, centre.shape))
+    # JAX fails on a value that `vmap` finds constant, if its derivative is not.
+    return jnp.where(shape + counts + centre > 0, 0.0, 0.0).astype(shape.dtype)
 
 
 @_gamma_slope.defjvp
