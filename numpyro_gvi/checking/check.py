@@ -14,7 +14,7 @@ from numpyro_gvi.checking.ensemble import CHAINS, TRANSITIONS, Ensemble, Leg
 from numpyro_gvi.checking.misfit import Misfit, quantiles, stickiness, worst
 from numpyro_gvi.checking.optimum_density import Frame, Well, density_parts, depth_at, watched, watched_labels
 from numpyro_gvi.findings import Finding, GuideMisfit, Plateau, Unconfirmed
-from numpyro_gvi.foundation.compiling import COSTLY_LOSS, sized_jit
+from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, host_key, streams
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, STAGE, DefaultGuide
@@ -62,12 +62,8 @@ def _draw_count(layout: Layout) -> int:
 def _passes(fitted: Fitted, *_: Any) -> float:
     """With no gradient a draw costs about a third of a pass, and a nested guide's reads all of its terms."""
     layout, terms = fitted.layout, jax.tree.leaves(fitted.setting.params.get(STAGE))
-    of_loss = COSTLY_LOSS if fitted.objective.integrated_sites(layout) else 1
-    return (
-        _draw_count(layout)
-        / 3
-        * (of_loss + sum(leaf.size for leaf in terms) / 4 / (layout.rows + layout.size))
-    )
+    of_guide = sum(leaf.size for leaf in terms) / 4 / (layout.rows + layout.size)
+    return _draw_count(layout) / 3 * (fitted.loss_cost + of_guide)
 
 
 @sized_jit(passes=_passes)

@@ -1,5 +1,7 @@
 """The lowest loss near a fit, or evidence that there is none."""
 
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -37,23 +39,17 @@ def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple
     def loss(offset: Array) -> Array:
         return fitted.loss(fitted.model_at(start + along(basis, offset)), jnp.asarray(fixed_key()))
 
-    def readings(offset: Array) -> tuple[Array, Array, Array]:
-        here, nudged = jax.vmap(loss)(jnp.stack([offset, offset + nudge]))
-        return start + along(basis, offset), here, nudged
+    def stage(offset: Array, _: None) -> tuple[Array, Array]:
+        return (descend(loss, offset, _STEPS),) * 2
 
-    def stage(offset: Array, _: None) -> tuple[Array, tuple[Array, Array, Array]]:
-        offset = descend(loss, offset, _STEPS)
-        return offset, readings(offset)
-
-    offset, stages = jax.lax.scan(stage, jnp.zeros_like(start), length=_STAGES)
-    if basis.ndim == 1 or fitted.layout.rows * len(start) > _MOST_FOR_NEWTON:
-        return stages
+    offset, offsets = jax.lax.scan(stage, jnp.zeros_like(start), length=_STAGES)
     # First-order steps crawl down a funnel, as towards a scale of 0.
-    try:
-        offset = minimise(Surface.of(lambda offset, _: (loss(offset)[None], None)), at_rest(offset)).point
-    except NotImplementedError:  # The loss has no second derivative.
-        return stages
-    return jax.tree.map(lambda rest, last: jnp.concatenate([rest, last[None]]), stages, readings(offset))
+    if basis.ndim == 2 and fitted.layout.rows * len(start) <= _MOST_FOR_NEWTON:
+        with suppress(NotImplementedError):  # The loss has no second derivative.
+            last = minimise(Surface.of(lambda offset, _: (loss(offset)[None], None)), at_rest(offset)).point
+            offsets = jnp.concatenate([offsets, last[None]])
+    here, nudged = jax.lax.map(loss, jnp.concatenate([offsets, offsets + nudge])).reshape(2, -1)
+    return start + jax.vmap(partial(along, basis))(offsets), here, nudged
 
 
 def find_floor(fitted: Fitted, quadratic: Quadratic, start: np.ndarray) -> Floor:

@@ -117,7 +117,7 @@ def _described(fitted: Fitted, pair: Pair, key: Array, responds: bool) -> tuple[
     return fitted.loss(run, key), pair.log_q(), fitted.log_prior(run), *response
 
 
-@sized_jit(2)
+@sized_jit(2, passes=lambda fitted, points, _: len(points) * fitted.loss_cost)
 def at_points(fitted: Fitted, points: Array, responds: bool) -> tuple[Array, ...]:
     """The loss, log q, the log-prior, the best response and its price at each point."""
     key = jnp.asarray(fixed_key())

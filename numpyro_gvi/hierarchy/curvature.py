@@ -9,7 +9,7 @@ import scipy
 from jax import Array
 
 from numpyro_gvi.divergences.schedule import LAST_STEP
-from numpyro_gvi.foundation.compiling import COSTLY_LOSS, exact_products, sized_jit
+from numpyro_gvi.foundation.compiling import exact_products, sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.guides.nested import turned
@@ -21,11 +21,7 @@ _BATCH = 16
 _PASSES = 2000
 
 
-def _passes(fitted: Fitted, *_: Any) -> float:
-    return _PASSES * (COSTLY_LOSS if fitted.objective.integrated_sites(fitted.layout) else 1)
-
-
-@sized_jit(passes=_passes)
+@sized_jit(passes=lambda fitted, *_: _PASSES * fitted.loss_cost)
 def _products(
     fitted: Fitted, turning: Any, point: Array, weights: Array, vectors: Array
 ) -> tuple[Array, Array]:

@@ -62,7 +62,7 @@ def _groups_of_rows(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
     return groups
 
 
-@sized_jit(2, 3, repeated=True)
+@sized_jit(2, 3, passes=lambda fitted, key, count, _: count * fitted.loss_cost)
 def _draws(fitted: Fitted, rng_key: Array, count: int, wanted: tuple[str, ...]) -> Groups:
     def from_guide(noise: Noise) -> Groups:
         return groups_at(fitted, fitted.run(noise).model, noise.key, wanted)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer.svi import SVIState
 
-from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.compiling import COSTLY_LOSS, sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.guides.default import STAGE, Stage
 from numpyro_gvi.guides.laplace import widened
@@ -139,6 +139,11 @@ class Fitted:
         return self.objective.pair(
             self.program, self.data, self.setting, noise, self.run(noise), rng_key, precise=True
         )
+
+    @property
+    def loss_cost(self) -> int:
+        """About how many passes under the log-loss one under this loss costs, at worst."""
+        return COSTLY_LOSS if self.objective.integrated_sites(self.layout) else 1
 
     def in_batches(self, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
         work = dense_work(self.setting.params.get(STAGE, {}))
