@@ -116,16 +116,20 @@ def phones(x, y):
 
 
 def fit_phones(method):
-    """Seconds, after the imports, for a first fit and for refits on new data."""
+    """Seconds, after the imports, for a first fit and for refits on new data.
+
+    Each refit has its own key, as that decides whether the check needs its chains.
+    """
     svi, gvi = SVI(phones, AutoNormal(phones), Adam(0.01), Trace_ELBO()), GVI(phones, loss=BetaLoss(0.25))
-    call = partial(svi.run, KEY, 5000) if method == "SVI" else partial(gvi.fit, KEY)
+    call, steps = (svi.run, [5000]) if method == "SVI" else (gvi.fit, [])
 
     def timed(seed, **options):
         y = CALLS + np.random.default_rng(seed).normal(0, 0.1 * bool(seed), 24)
-        return seconds(lambda: call(np.arange(50.0, 74.0), y, **options).params)
+        key = jax.random.key(seed)
+        return seconds(lambda: call(key, *steps, np.arange(50.0, 74.0), y, **options).params)
 
-    first, again = timed(0), timed(1)
-    without = np.median([timed(seed, progress_bar=False) for seed in (2, 3, 4)])
+    first, again = timed(0), np.median([timed(seed) for seed in range(1, 10)])
+    without = np.median([timed(seed, progress_bar=False) for seed in range(10, 19)])
     print(json.dumps({"First fit": first, "Refit": again, "Refit, no progress bars": without}))
 
 
