@@ -4,6 +4,7 @@ If the guide is right they stay as they began. If not they drift, and go on to s
 leapfrogs are compiled, with one evaluation of the model. Drawing and accepting cost less in NumPy.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -109,8 +110,8 @@ def _standing(noise: np.ndarray) -> _Push:
 
 
 def _as_arrays(well: Well, push: _Push) -> tuple[Well, _Push]:
-    well, floats = jax.tree.map(lambda leaf: np.asarray(leaf, jnp.result_type(float)), (well, push))
-    return well, floats._replace(leapfrogs=push.leapfrogs)
+    as_floats = partial(np.asarray, dtype=jax.dtypes.canonicalize_dtype(float))
+    return Well(*map(as_floats, well)), _Push._make([*map(as_floats, push[:-1]), push.leapfrogs])
 
 
 def prepare_chains(fitted: Fitted, frame: Frame) -> None:
@@ -124,7 +125,7 @@ class Ensemble:
     def __init__(
         self, fitted: Fitted, frame: Frame, well: Well, noise: Any, random: np.random.Generator
     ) -> None:
-        self._target, self._random, size = (fitted, on_device(frame)), random, fitted.layout.size
+        self._target, self._random, size = on_device((fitted, frame)), random, fitted.layout.size
         self.well, self._noise = well, np.asarray(noise)
         self._step, self._metric = size**-0.25, _first_metric(size)
         self.path, self.most_leapfrogs, self.acceptance = _LONGEST_PATH, 24, 0.85

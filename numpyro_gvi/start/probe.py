@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.foundation.compiling import exact_products, sized_jit
+from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.foundation.steering import Steering
 from numpyro_gvi.start.landscape import Assessed, Landscape, Terrain
@@ -45,7 +46,7 @@ class Probe:
     """A landscape, as seen by one who steers the search."""
 
     def __init__(self, landscape: Landscape, steering: Steering) -> None:
-        self._landscape, self._steering = landscape, steering
+        self._landscape, self._steering = on_device(landscape), steering
         self._expansion, self._assessed = _expansion.for_a_loop(), _assessed.for_a_loop()
         self.surface = Surface(self._expand, self._terms, steering)
 
