@@ -12,7 +12,7 @@ from numpyro.infer import ELBO
 from numpyro_gvi.divergences.divergence import Divergence, Estimate, checked_divergence
 from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.foundation.compiling import remembered
+from numpyro_gvi.foundation.compiling import COSTLY_LOSS, remembered
 from numpyro_gvi.foundation.keys import checked, fixed_key, stream
 from numpyro_gvi.foundation.pytree import Node, count
 from numpyro_gvi.foundation.staging import staged
@@ -134,6 +134,10 @@ class Objective(Node):
     def integrated_sites(self, layout: Layout) -> tuple[str, ...]:
         """The sites whose loss also looks at values that were not observed."""
         return tuple(name for name, loss in self.losses(layout).items() if not isinstance(loss, LogLoss))
+
+    def loss_cost(self, layout: Layout) -> int:
+        """About how many passes under the log-loss one under this loss costs, at worst."""
+        return COSTLY_LOSS if self.integrated_sites(layout) else 1
 
     def redescends(self, layout: Layout) -> bool:
         return any(loss.redescends for loss in self.losses(layout).values())

@@ -17,6 +17,13 @@ class Steering(NamedTuple):
     #: Makes arrays of `xp` from a program's results.
     fetch: Callable[[Any], Any]
 
+    def in_blocks(self, fn: Callable[[Any], Any], inputs: Any, size: int) -> Any:
+        """``fn`` of ``size`` rows at a time, so that one program serves any number of them."""
+        count = len(jax.tree.leaves(inputs)[0])
+        places = np.arange(-(-count // size) * size).reshape(-1, size) % count
+        found = self.map(fn, jax.tree.map(lambda leaf: leaf[places], inputs))
+        return jax.tree.map(lambda leaf: leaf.reshape(places.size, *leaf.shape[2:])[:count], found)
+
 
 def _while_loop(unfinished: Callable[[Any], Any], iterate: Callable[[Any], Any], carry: Any) -> Any:
     while unfinished(carry):

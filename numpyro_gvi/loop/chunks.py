@@ -13,7 +13,7 @@ from jax import Array
 from numpyro.infer.svi import SVIState
 from tqdm.auto import tqdm
 
-from numpyro_gvi.foundation.compiling import COSTLY_LOSS, sized_jit
+from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import advance
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.guides.default import BENDS
@@ -127,7 +127,7 @@ def _is_brief(problem: Problem, state: SVIState) -> bool:
     stepper = problem.stepper
     numbers = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(_without_start(state)))
     most = _BRIEF_IF_NESTED if BENDS in stepper.program.param_shapes else _BRIEF
-    rows = stepper.layout.rows * (COSTLY_LOSS if problem.objective.integrated_sites(stepper.layout) else 1)
+    rows = stepper.layout.rows * problem.objective.loss_cost(stepper.layout)
     return problem.request.rough and numbers + stepper.particles * rows <= most
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer.svi import SVIState
 
-from numpyro_gvi.foundation.compiling import COSTLY_LOSS, sized_jit
+from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.guides.default import STAGE, Stage
 from numpyro_gvi.guides.laplace import widened
@@ -142,14 +142,14 @@ class Fitted:
 
     @property
     def loss_cost(self) -> int:
-        """About how many passes under the log-loss one under this loss costs, at worst."""
-        return COSTLY_LOSS if self.objective.integrated_sites(self.layout) else 1
+        return self.objective.loss_cost(self.layout)
 
     def in_batches(self, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
         work = dense_work(self.setting.params.get(STAGE, {}))
-        limits = [_MOST_MULTIPLICATIONS // max(work, 1)]
-        limits += [_MOST_WITH_SUMS] * bool(self.objective.integrated_sites(self.layout))
-        return in_batches(self.layout, fn, inputs, mean, min(limits))
+        limit = _MOST_MULTIPLICATIONS // max(work, 1)
+        if self.objective.integrated_sites(self.layout):
+            limit = min(limit, _MOST_WITH_SUMS)
+        return in_batches(self.layout, fn, inputs, mean, limit)
 
     def over_draws(
         self,

@@ -9,8 +9,9 @@ from jax import Array
 
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import typed
+from numpyro_gvi.foundation.pytree import is_tracing
 from numpyro_gvi.foundation.staging import staged
-from numpyro_gvi.foundation.steering import ON_HOST, steering_for
+from numpyro_gvi.foundation.steering import ON_HOST
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.tracing.program import Noise, Program
 
@@ -27,12 +28,11 @@ def draw_sites(
     names, layout = fitted.layout.drawn if names is None else names, fitted.layout
     noise = _noise(fitted.program, rng_key, count, paired)
     numbers = count * sum(math.prod(layout.shapes.get(name, ())) for name in names)
-    if count < _BLOCK or numbers > _MOST_COPIED or steering_for((fitted, noise)) is not ON_HOST:
+    if count < _BLOCK or numbers > _MOST_COPIED or is_tracing((fitted, noise)):
         return _at_noise(fitted, noise, names)
-    places = np.arange(-(-count // _BLOCK) * _BLOCK).reshape(-1, _BLOCK) % count
-    normal, words = ON_HOST.fetch(noise)
-    blocks = [_at_noise(fitted, (normal[own], words[own]), names) for own in places]
-    return jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks))
+    draw = _at_noise.for_a_loop()
+    found = ON_HOST.in_blocks(lambda own: draw(fitted, own, names), ON_HOST.fetch(noise), _BLOCK)
+    return jax.device_put(found)
 
 
 def prepare_site_draws(fitted: Fitted) -> None:

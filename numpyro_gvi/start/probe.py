@@ -60,11 +60,7 @@ class Probe:
         return self._steering.fetch(self._batch(points, terrain).terms)[: len(points)]
 
     def _assess(self, points: Array, terrain: Terrain) -> Assessed:
-        batches = points[np.arange(-(-len(points) // _BATCH) * _BATCH).reshape(-1, _BATCH) % len(points)]
-        found = self._steering.map(lambda batch: self._batch(batch, terrain), batches)
-        return jax.tree.map(
-            lambda leaf: leaf.reshape(batches[..., 0].size, *leaf.shape[2:])[: len(points)], found
-        )
+        return self._steering.in_blocks(lambda batch: self._batch(batch, terrain), points, _BATCH)
 
     def compare(self, points: Array) -> Assessed:
         """What the loss makes of each point, with terms that share their units."""
