@@ -7,10 +7,12 @@ import sys
 from itertools import takewhile
 from pathlib import Path
 
+import pytest
+
 import numpyro_gvi
 from numpyro_gvi import contrib
 
-RELEASED = Path(__file__).parent / "release" / "signatures.txt"
+RELEASES = sorted(Path(__file__).with_name("release").rglob("signatures.txt"))
 # The protocol between the objective and the built-in losses and divergences.
 INTERNAL = {"evaluate", "estimate", "named_estimate", "estimator", "coefficient", "law"}
 INTERNAL |= {"log_between", "route_name"}
@@ -84,9 +86,10 @@ def signatures(lines):
     return found
 
 
-def test_every_released_call_is_still_offered():
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.parent.name)
+def test_every_released_call_is_still_offered(release):
     now = signatures(offered())
-    for name, released in signatures(RELEASED.read_text().splitlines()).items():
+    for name, released in signatures(release.read_text().splitlines()).items():
         # A new parameter has a default, and moves no positional one.
         assert [part for part in now[name] if part in released] == released, name
         positional = list(takewhile(lambda part: part[0] != "*", released))
