@@ -41,7 +41,7 @@ from numpyro_gvi.supply.batches import Batches
 from numpyro_gvi.sweep import Sweep
 from numpyro_gvi.tracing.observations import Observation
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GVI",

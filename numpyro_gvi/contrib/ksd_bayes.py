@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +13,6 @@ from numpy.typing import NDArray
 from numpyro.distributions import constraints
 
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.foundation.compiling import compiler_options
 from numpyro_gvi.foundation.kernels import IMQ, Kernel, KernelLike, between
 from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import number
@@ -152,16 +150,16 @@ def ksd_bayes(
         origin = jnp.zeros(size)
         if kernel is None:
             kernel = _default_kernel(np.asarray(data_score(observe(origin, rows))[0]))
-        loss, jit = KSDLoss(kernel, taper=taper), partial(jax.jit, compiler_options=compiler_options())
+        loss = KSDLoss(kernel, taper=taper)
 
-        @jit
+        @jax.jit
         def drift_slopes(rows: Array) -> Array:
             return jax.jacfwd(lambda theta: loss._stein_rows(observe(theta, rows)).drift)(origin)
 
         def row_losses(coordinates: Array, rows: Array) -> Array:
             return loss.pointwise(observe(basis @ coordinates, rows), origin)
 
-        @jit
+        @jax.jit
         def quadratic(rows: Array, slopes: Array) -> tuple[Array, Array]:
             points = data_score(observe(origin, rows))[0]
             return _hessian(loss.kernel, points, slopes), jax.grad(lambda at: row_losses(at, rows).sum())(
@@ -178,7 +176,7 @@ def ksd_bayes(
         hessian = (hessian + hessian.T) / 2
         if isinstance(weight, str):
             estimate = -_pseudo_inverse(hessian) @ slope
-            gradients = np.asarray(jit(jax.jacfwd(row_losses))(estimate, rows))
+            gradients = np.asarray(jax.jit(jax.jacfwd(row_losses))(estimate, rows))
             ratio = _curvature_over_noise(hessian, gradients, root)
             weight = min(1.0, ratio) if weight == "calibrated" else ratio / 4
     whitener = prior_root @ basis

@@ -30,9 +30,7 @@ _LITTLE_WORK = 3e6
 _USUAL_PASSES = 4096
 #: A loss other than the log-loss may sum or integrate for each row, at the cost of about so many passes.
 COSTLY_LOSS = 64
-# Not every JAX has all of these options. The YNNPACK library is quick at products of matrices. In jaxlib
-# 0.10.2 it gets sums over a short axis of some tens of thousands of rows wrong (jax-ml/jax#39103).
-_FOR_ALL_PROGRAMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+# Not every JAX has all of these options.
 _FOR_SMALL_PROGRAMS = {
     # The older emitters compile in half the time.
     "xla_cpu_use_fusion_emitters": False,
@@ -73,13 +71,11 @@ def _known(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def compiler_options(level: int | None = None) -> dict[str, Any] | None:
-    """For any program over the rows, or for a small one at this level of optimisation."""
-    if jax.default_backend() != "cpu":
+def compiler_options(level: int | None) -> dict[str, Any] | None:
+    """For a small program at this level of optimisation. None leaves all to XLA."""
+    if level is None or jax.default_backend() != "cpu":
         return None
-    if level is None:
-        return remembered(("options", "all"), partial(_known, _FOR_ALL_PROGRAMS))
-    known = remembered(("options", "small"), partial(_known, _FOR_ALL_PROGRAMS | _FOR_SMALL_PROGRAMS))
+    known = remembered(("options",), partial(_known, _FOR_SMALL_PROGRAMS))
     return {"xla_backend_optimization_level": level} | known
 
 

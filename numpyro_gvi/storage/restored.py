@@ -199,8 +199,11 @@ class Restored:
             self._conform(
                 bind_program(self._model, self._guide, None, fixed_key(), args, kwargs, blind=True)[0]
             )
-        own = None if self._fitted is None else (self._fitted.program.model.template, self._fitted.data)
-        return Trained(sound(self._model), self.guide, self.values, own), kwargs
+        if self._fitted is None:
+            return Trained(sound(self._model), self.guide, self.values, None), kwargs
+        program = self._fitted.program
+        own = program.model.template, self._fitted.data
+        return Trained(sound(self._model), program.guide, self.values, own), kwargs
 
     @property
     def guide(self) -> Any:

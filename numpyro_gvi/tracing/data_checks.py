@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.findings import LostDigits
-from numpyro_gvi.foundation.compiling import compiler_options, options_for_one_run, remembered
+from numpyro_gvi.foundation.compiling import options_for_one_run, remembered
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.foundation.sharding import replication
@@ -114,7 +114,7 @@ def _now(fn: Callable[..., Any], model: BoundModel, data: Data, *options: Any) -
         # No process sees all of a sharded array, and all must run the same check.
         results = replication(data)
         lowered = jax.jit(partial(fn, model, *options), out_shardings=results).lower(data)
-        return lowered.compile(options_for_one_run(model.layout) if results is None else compiler_options())
+        return lowered.compile(options_for_one_run(model.layout) if results is None else None)
 
     return jax.device_get(remembered((fn, model.key, shapes, options), compile_it)(data))
 

@@ -9,7 +9,6 @@ import pytest
 from scipy import integrate, special, stats
 
 from numpyro_gvi import BetaLoss, Censored, GammaLoss, GVIError, LogLoss, Observation
-from numpyro_gvi.foundation.compiling import compiler_options
 from numpyro_gvi.losses.integrals import log_power_integral
 from numpyro_gvi.losses.integrals.weibull_window import log_lower_gamma
 from numpyro_gvi.losses.survival import with_limits
@@ -93,9 +92,7 @@ def test_the_expected_gradient_is_zero_at_the_truth(loss, side):
         law = getattr(dist, f"{side}CensoredDistribution")(dist.Weibull(*jnp.exp(point)), censored)
         return loss.pointwise(Observation.of("t", law, seen), KEY)
 
-    slopes = jax.jit(jax.jacfwd(rows), compiler_options=compiler_options())(
-        np.log([300, 1.5]), seen, censored
-    )
+    slopes = jax.jit(jax.jacfwd(rows))(np.log([300, 1.5]), seen, censored)
     np.testing.assert_array_less(np.abs(slopes.mean(0)), 3 * slopes.std(0) / 200)
 
 

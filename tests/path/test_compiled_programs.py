@@ -3,7 +3,6 @@
 import gc
 import threading
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ import pytest
 
 from numpyro_gvi import GVI
 from numpyro_gvi.foundation import compiling
-from numpyro_gvi.foundation.compiling import sized_jit
 from tests.models import KEY, fit, normal_mean
 
 
@@ -114,26 +112,11 @@ def test_a_remembered_program_does_not_run_an_earlier_equal_model():
     assert sd == pytest.approx((3 / 0.49 + 1 / 9) ** -0.5, rel=0.05)
 
 
-class Tall(NamedTuple):
-    """What `sized_jit` reads of a model."""
-
-    rows: int
-    size: int = 1
-
-    @property
-    def layout(self):
-        return self
-
-
 @pytest.mark.parametrize("rows", [40_000, 200_000])
 def test_sums_over_a_short_axis_of_many_rows_are_right(rows):
-    """With XLA's own options, jaxlib 0.10.2 gets these wrong."""
+    """jaxlib 0.10.2 gets these wrong, so the package does not install with it."""
     random = np.random.default_rng(0)
     weights, terms = random.random((3, rows), np.float32), random.normal(size=(2, 3, rows)).astype(np.float32)
-
-    @sized_jit(0)
-    def averages(_, weights, terms, totals):
-        return jnp.sum(weights * terms, 1) / totals
-
-    found = averages(Tall(rows), weights, terms, weights.sum(0))
+    averages = jax.jit(lambda weights, terms, totals: jnp.sum(weights * terms, 1) / totals)
+    found = averages(weights, terms, weights.sum(0))
     np.testing.assert_allclose(found, np.sum(weights * terms, 1) / weights.sum(0), atol=1e-5)
