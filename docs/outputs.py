@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 
+from numpyro_gvi.findings import Finding
+
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLE = re.compile(
     r"^```python\n(?P<code>(?s:.*?))^```\n(?P<output>\n```text\n(?P<shown>(?s:.*?))^```\n)?"
@@ -40,7 +42,7 @@ def run(page: Path) -> Iterator[Ran]:
     variables = {"__name__": "page"}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings():
         # A page shows its notes by printing them.
-        warnings.filterwarnings("ignore", r"[A-Z]\w+: ", UserWarning)
+        warnings.filterwarnings("ignore", category=Finding)
         for example in EXAMPLE.finditer(page.read_text()):
             plt.close("all")
             with contextlib.redirect_stdout(io.StringIO()) as printed:

@@ -19,8 +19,8 @@ class Finding(GVIWarning):
 
     #: The best status that a result with this finding can have.
     status: ClassVar[str] = "converged"
-    #: Whether the numbers may be wrong though the fit has converged.
-    is_urgent: ClassVar[bool] = False
+    #: Whether it only describes the result, and casts no doubt on its numbers. All others warn.
+    is_remark: ClassVar[bool] = False
 
 
 class Unsettled(Finding):
@@ -122,13 +122,9 @@ class UnboundedLoss(Unreliable):
 class GuideMisfit(Finding):
     """The guide failed its check: an interval is too narrow or too wide, or a median is off."""
 
-    is_urgent = True
-
 
 class Unconfirmed(Finding):
     """The check's chains could not cover the optimum, which may be improper or not identified."""
-
-    is_urgent = True
 
 
 class Plateau(Finding):
@@ -142,8 +138,6 @@ class RivalMinimum(Finding):
 class OutlyingGroup(Finding):
     """A whole group is far from the others, at a level that ``outlying_groups`` did not name."""
 
-    is_urgent = True
-
 
 class GroupInDoubt(Finding):
     """A group may be wild, or the groups' spread wider, and the data cannot say which."""
@@ -152,31 +146,21 @@ class GroupInDoubt(Finding):
 class OutliersFeedBack(Finding):
     """Discounted values still harm the fit, as they enter the predictions of other rows."""
 
-    is_urgent = True
-
 
 class Breakdown(Finding):
     """A larger power finds another fit, which explains most rows far better."""
-
-    is_urgent = True
 
 
 class DecisiveRows(Finding):
     """An estimate rests on a few rows whose covariates may be miscoded."""
 
-    is_urgent = True
-
 
 class ExactFit(Finding):
     """Most rows have no noise at all."""
 
-    is_urgent = True
-
 
 class CensoredByHand(Finding):
     """A factor seems to hold a part of a robust site's likelihood."""
-
-    is_urgent = True
 
 
 class PowerInDoubt(Finding):
@@ -190,9 +174,13 @@ class CalibrationInDoubt(Finding):
 class BorrowedFromFit(Finding):
     """The sampler took its start, its loss or the model's parameters from a fit."""
 
+    is_remark = True
+
 
 class PointMass(Finding):
     """A part of the exact optimum is one point."""
+
+    is_remark = True
 
 
 class OutsideTheorem(Finding):
@@ -242,28 +230,22 @@ class Note(str):
 class Verdict(NamedTuple):
     status: str
     notes: list[Note]
-    #: The finding that set the status.
-    gravest: Finding | None
+    #: The findings that doubt the numbers, the gravest first.
+    doubts: list[Finding]
 
     def warn(self, subject: str = "The fit") -> None:
-        """Warn, in the category of the gravest finding, unless the status is ``"converged"``."""
-        if self.gravest is not None and self.status != "converged":
-            warn(type(self.gravest)(f"{subject}'s status is {self.status!r}. {' '.join(self.notes)}"))
+        """Warn of each doubt in its own category. The one that set the status also has all the notes."""
+        for place, doubt in enumerate(self.doubts):
+            if place or self.status == "converged":
+                warn(type(doubt)(str(doubt)))
+            else:
+                warn(type(doubt)(f"{subject}'s status is {self.status!r}. {' '.join(self.notes)}"))
 
 
 def judge(findings: Iterable[Finding]) -> Verdict:
     found = list(findings)
-    gravest = max(found, key=lambda finding: _MILDEST_FIRST.index(finding.status), default=None)
+    doubts = sorted(
+        (each for each in found if not each.is_remark), key=lambda each: -_MILDEST_FIRST.index(each.status)
+    )
     notes = [Note.of(finding, type(finding).__name__) for finding in found]
-    return Verdict("converged" if gravest is None else gravest.status, notes, gravest)
-
-
-def caution(findings: Iterable[Finding]) -> None:
-    """Warn of what is urgent in a fit that converged.
-
-    A `GVIWarning` from a fit says that it did not converge, and programs make those errors. So these are
-    plain warnings, which a filter can name by the code that they begin with.
-    """
-    for finding in findings:
-        if finding.is_urgent:
-            warn(UserWarning(f"{type(finding).__name__}: {finding}"))
+    return Verdict(doubts[0].status if doubts else "converged", notes, doubts)

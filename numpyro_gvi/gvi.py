@@ -9,17 +9,17 @@ import numpy as np
 from jax import Array
 from numpyro.infer import ELBO, SVI, Trace_ELBO, TraceMeanField_ELBO
 from numpyro.infer.svi import SVIRunResult, SVIState
+from numpyro.infer.util import transform_fn
 from numpyro.optim import SGD
 
 from numpyro_gvi import path
-from numpyro_gvi.checking.stages import CHECK_FINDINGS
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.exact.optimum import exact_posterior
 from numpyro_gvi.exact.sampled import ExactPosterior
-from numpyro_gvi.findings import caution
 from numpyro_gvi.foundation.archive import PathLike
-from numpyro_gvi.foundation.compiling import recalled, remembered, sized_jit
+from numpyro_gvi.foundation.compiling import recalled, remembered
+from numpyro_gvi.foundation.isolation import HANDLERS, undebugged
 from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.guides.default import as_users_see_it
@@ -38,9 +38,10 @@ from numpyro_gvi.step.stepper import RESERVED, Stepper, tracker_of
 from numpyro_gvi.sweep import Sweep, fit_each, pairings, reported
 from numpyro_gvi.tracing.arguments import Data, foreign_kinds, readings
 from numpyro_gvi.tracing.contamination import tolerant
-from numpyro_gvi.tracing.program import Params, Program
+from numpyro_gvi.tracing.program import Params
 
 
+@undebugged
 class GVI(SVI):
     """Generalized variational inference: minimise ``E_q[loss] + divergence(q, prior)`` over a guide.
 
@@ -108,6 +109,10 @@ class GVI(SVI):
         """The optimiser. A stand-in for the default is made when it is first read, as it imports Optax."""
         return stand_in()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the default optimiser's stand-in, which holds closures and is made again when needed."""
+        return {name: value for name, value in vars(self).items() if name != "optim" or self._has_optim}
+
     @property
     def _is_stock(self) -> bool:
         return not isinstance(self.loss, GeneralizedELBO)
@@ -148,7 +153,7 @@ class GVI(SVI):
     def _showing(self, problem: Problem) -> Problem:
         """Set the attributes that SVI's users read."""
         program = problem.stepper.program
-        self.guide, self.constrain_fn = as_users_see_it(program), partial(_constrain, program)
+        self.guide, self.constrain_fn = as_users_see_it(program), partial(_constrain, program.transforms)
         lend_objective(program, problem.objective, problem.data)
         return problem
 
@@ -175,7 +180,7 @@ class GVI(SVI):
     def init(self, rng_key: Array, *args: Any, init_params: Params | None = None, **kwargs: Any) -> SVIState:
         """As in ``SVI``. Under a robust loss, a Gaussian autoguide starts at the best minimum found."""
         if self._passes_through():
-            return super().init(rng_key, *args, init_params=init_params, **kwargs)
+            return _alone(super().init)(rng_key, *args, init_params=init_params, **kwargs)
         request = self._request(rng_key, until_settled=False, init_params=init_params)
         return begin(self._showing(bind(request, args, kwargs)))[1]
 
@@ -184,7 +189,7 @@ class GVI(SVI):
     ) -> tuple[SVIState, Array]:
         """As in ``SVI``, but compiled once for each shape of the arguments."""
         if self._passes_through(svi_state):
-            return super().update(
+            return _alone(super().update)(
                 svi_state, *args, forward_mode_differentiation=forward_mode_differentiation, **kwargs
             )
         stepper, data = self._bind_for_a_step(svi_state, args, kwargs, forward_mode_differentiation)
@@ -195,7 +200,7 @@ class GVI(SVI):
     ) -> tuple[SVIState, Array]:
         """`update`, except that a step that is not finite gives NaN and is not taken."""
         if self._passes_through(svi_state):
-            return super().stable_update(
+            return _alone(super().stable_update)(
                 svi_state, *args, forward_mode_differentiation=forward_mode_differentiation, **kwargs
             )
         stepper, data = self._bind_for_a_step(svi_state, args, kwargs, forward_mode_differentiation)
@@ -204,7 +209,7 @@ class GVI(SVI):
     def evaluate(self, svi_state: SVIState, *args: Any, **kwargs: Any) -> Array:
         """The estimate of the objective that the next `update` would return."""
         if self._passes_through(svi_state):
-            return super().evaluate(svi_state, *args, **kwargs)
+            return _alone(super().evaluate)(svi_state, *args, **kwargs)
         stepper, data = self._bind_for_a_step(svi_state, args, kwargs)
         return stepping.evaluate(stepper, svi_state, self._objective, data)
 
@@ -234,8 +239,8 @@ class GVI(SVI):
         steps = count(num_steps, "num_steps")
         if self._passes_through(init_state):
             if init_state is None or self.constrain_fn is None:
-                fresh = super().init(rng_key, *args, init_params=init_params, **kwargs)
-            update = super().stable_update if stable_update else super().update
+                fresh = _alone(super().init)(rng_key, *args, init_params=init_params, **kwargs)
+            update = _alone(super().stable_update if stable_update else super().update)
             state, losses = run_stock(
                 lambda state: update(
                     state, *args, forward_mode_differentiation=forward_mode_differentiation, **kwargs
@@ -277,7 +282,7 @@ class GVI(SVI):
     ) -> Posterior:
         """Find a start, optimise until the posterior has settled, and check the result.
 
-        A fit whose status is not ``"converged"`` warns, and its `Posterior.notes` say why. Ctrl-C ends the
+        Each of the result's `Posterior.notes` also warns, as a `GVIWarning` of its own class. Ctrl-C ends the
         fit and returns what it has learned. A loss's ``"auto"`` power and ``"calibrated"`` weight are found
         here, by refits that each may take ``max_steps``.
 
@@ -305,9 +310,6 @@ class GVI(SVI):
         result = path.fit(request, args, kwargs)
         self._showing(result.problem)
         result.verdict.warn()
-        # Whoever chose the guide has accepted some error, and is told its size in the notes alone.
-        if result.verdict.status == "converged":
-            caution((result if request.guide is None else result.without(*CHECK_FINDINGS)).findings)
         return Posterior(Live(result))
 
     def sweep(
@@ -369,9 +371,7 @@ class GVI(SVI):
         if not isinstance(result, SVIRunResult):
             raise GVIError(f"posterior takes the result of run, not a {type(result).__name__}.")
         adopted = path.adopt(self._showing(bind(self._request(result.state.rng_key), args, kwargs)), result)
-        # Whoever chose the number of steps is not warned that they were too few.
-        if adopted.verdict.status != "max_steps":
-            adopted.verdict.warn()
+        adopted.verdict.warn()
         return Posterior(Live(adopted))
 
 
@@ -399,6 +399,19 @@ def _as_elbo(loss: Any, divergence: Divergence | None, num_particles: int | None
     return GeneralizedELBO(None, divergence, loss.num_particles, loss.vectorize_particles)
 
 
-@sized_jit(0)
-def _constrain(program: Program, raw: Params) -> Params:
-    return program.constrain(raw)
+def _alone(method: Callable[..., Any]) -> Callable[..., Any]:
+    """One of SVI's own methods, which runs the model under NumPyro's handlers."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with HANDLERS:
+            return method(*args, **kwargs)
+
+    return call
+
+
+_transformed = jax.jit(partial(transform_fn, invert=False))
+
+
+def _constrain(transforms: Any, raw: Params) -> Params:
+    """A plain function of plain objects, so that a `GVI` can be pickled."""
+    return _transformed(transforms, raw)

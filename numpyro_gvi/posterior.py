@@ -13,7 +13,9 @@ from numpyro_gvi.diagnostics.linear_response import LinearResponse
 from numpyro_gvi.diagnostics.loo import leave_out
 from numpyro_gvi.duality.game import Game
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.findings import judge
 from numpyro_gvi.foundation.archive import PathLike, write_archive
+from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.predictor import Predictor
@@ -38,6 +40,7 @@ from numpyro_gvi.tracing.row_names import index_for, row_labels
 from numpyro_gvi.tuning.automatic_power import POWERS
 
 
+@undebugged
 class Posterior:
     """A fitted guide, with its model and its data. `GVI.fit` and `GVI.posterior` make one.
 
@@ -117,7 +120,7 @@ class Posterior:
         return self._source.choices.calibration
 
     def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, Array]:
-        """Draws of the latent and deterministic sites, draws first."""
+        """Draws of the latent and deterministic sites, draws first. Discrete latents are given the data."""
         return self._source.sample(checked(rng_key), count(num_samples, "num_samples"))
 
     def predict(self, rng_key: Array, *args: Any, num_samples: int = 1000, **kwargs: Any) -> dict[str, Array]:
@@ -209,7 +212,12 @@ class Posterior:
         findings replace the earlier check's in `notes`. A loaded posterior gives the check that was saved.
         """
         if isinstance(self._source, Live) and self._source.result.chains is None:
-            self._show(Live(checked_result(self._source.result, checked(rng_key))))
+            earlier, result = (
+                self._source.result.findings,
+                checked_result(self._source.result, checked(rng_key)),
+            )
+            self._show(Live(result))
+            judge(each for each in result.findings if each not in earlier).warn()
         return self._source.check
 
     def refine(self, rng_key: Array, *, progress_bar: bool = True) -> "Posterior":

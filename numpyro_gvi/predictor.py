@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.reporting.live import Live
@@ -16,6 +17,7 @@ from numpyro_gvi.result.tails import tail_probabilities
 from numpyro_gvi.storage.restored import Restored
 
 
+@undebugged
 class Predictor:
     """A posterior, but for some sites that the model draws afresh. `Posterior.afresh` makes one.
 

@@ -13,6 +13,7 @@ from numpyro_gvi import path
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.errors import GVIError, GVIWarning, attempt, warn
 from numpyro_gvi.findings import FailedFits
+from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.objective import GeneralizedELBO, Objective
 from numpyro_gvi.posterior import Posterior
 from numpyro_gvi.problem.request import Request
@@ -34,6 +35,7 @@ class Pairing(NamedTuple):
         return f"{self.loss!r} with {self.divergence!r}"
 
 
+@undebugged
 class Sweep(Sequence[Posterior]):
     """A `Posterior` for each pairing, with the divergence changing fastest. `GVI.sweep` makes one.
 
@@ -226,4 +228,9 @@ def reported(settings: list[Pairing], results: list[Result | Exception]) -> Swee
     if sweep.failures:
         failed = listed([f"{settings[place]} ({sweep.statuses[place]})" for place in sweep.failures], 4)
         warn(FailedFits(f"{len(sweep.failures)} of {len(sweep)} fits failed: {failed}. See sweep.failures."))
+    for place, result in enumerate(results):
+        for doubt in (
+            result.verdict.doubts if isinstance(result, Result) and place not in sweep.failures else ()
+        ):
+            warn(type(doubt)(f"Under {settings[place]}: {doubt}"))
     return sweep

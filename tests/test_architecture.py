@@ -32,5 +32,5 @@ def test_ci_tries_each_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     tried = dict(line.split("==") for line in (ROOT / ".ci" / "versions-oldest.txt").read_text().split())
     for line in project["dependencies"] + project["optional-dependencies"]["plot"]:
-        name, bound = line.split(">=")
+        name, bound = line.split(",")[0].split(">=")
         assert tried[name] in (bound, f"{bound}.0"), name

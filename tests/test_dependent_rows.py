@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from numpyro.contrib.control_flow import scan
 
-from numpyro_gvi import GammaLoss
+from numpyro_gvi import GammaLoss, findings
 from numpyro_gvi.tuning.feedback import _without_values
 from tests.models import fit
 
@@ -94,7 +94,8 @@ DIRTY = spiked(CLEAN)
     ],
 )
 def test_spikes_that_feed_the_next_row_get_a_note_that_names_them(model, args):
-    posterior = fit(model, *args, loss=LOSS)
+    with pytest.warns(findings.OutliersFeedBack):
+        posterior = fit(model, *args, loss=LOSS)
     (note,) = (note for note in posterior.notes if note.code == "OutliersFeedBack")
     assert "'y' in rows 9, 29, 49" in note
     mean, sd = posterior.summary().loc["rho", ["mean", "sd"]]

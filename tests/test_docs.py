@@ -59,7 +59,7 @@ def test_every_note_is_listed():
     text = (ROOT / "docs/reference/notes.md").read_text()
     rows = dict(re.findall(r"^\| `([A-Z]\w+)`(\*?) \|", text, re.MULTILINE))
     assert codes - set(rows) == {"Finding", "Unsettled", "Stalled", "Unreliable"}
-    assert all(getattr(findings, code).is_urgent == bool(star) for code, star in rows.items())
+    assert all(getattr(findings, code).is_remark == bool(star) for code, star in rows.items())
 
 
 def test_every_public_name_has_a_page_and_an_example():

@@ -38,6 +38,7 @@ def mean_and_error(elbo, gvi, params, count=4000):
          zoo.cholesky, zoo.ordered, zoo.subsampled_rows],
     ),
 )  # fmt: skip
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.GuideMisfit")
 def test_the_plain_objective_is_numpyros_elbo(model):
     gvi = GVI(model)
     posterior = gvi.fit(KEY, progress_bar=False)

@@ -10,7 +10,7 @@ import pytest
 from scipy import integrate, stats
 from scipy.special import softmax
 
-from numpyro_gvi import GVI, Batches, BetaLoss, CRPSLoss, GVIError, LogLoss, Posterior
+from numpyro_gvi import GVI, Batches, BetaLoss, CRPSLoss, GVIError, LogLoss, Posterior, findings
 from numpyro_gvi.tracing.contamination import WILD_SHARE, Contaminated
 from numpyro_gvi.tuning.wild_groups import suspects_among
 from tests.models import KEY, fit
@@ -164,7 +164,8 @@ def test_refining_keeps_the_prior_and_the_weights(tolerant):
 
 @pytest.mark.parametrize("centred", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_without_the_option_a_note_names_the_group_and_the_option(centred):
-    posterior = fit(clinics, CLINIC, pd.Series(shifted(20), NAMES[CLINIC]), centred=centred)
+    with pytest.warns(findings.OutlyingGroup):
+        posterior = fit(clinics, CLINIC, pd.Series(shifted(20), NAMES[CLINIC]), centred=centred)
     (note,) = posterior.notes
     assert (
         note.code == "OutlyingGroup" and "group C of 'clinic'" in note and "outlying_groups='clinic'" in note

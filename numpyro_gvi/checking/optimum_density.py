@@ -119,7 +119,9 @@ def _chosen(size: int) -> np.ndarray:
 
 def watched(layout: Layout, run: ModelRun) -> dict[str, Array]:
     """The values by which a guide is judged: those of the latent and deterministic sites, flat."""
-    values = {name: jnp.ravel(jnp.asarray(run.sites[name]["value"])) for name in layout.drawn}
+    # A deterministic site may depend on a discrete latent, which the run has summed out.
+    names = layout.latents if layout.discrete else layout.drawn
+    values = {name: jnp.ravel(jnp.asarray(run.sites[name]["value"])) for name in names}
     return {
         name: value if value.size <= _MOST_WATCHED else value[_chosen(value.size)]
         for name, value in values.items()

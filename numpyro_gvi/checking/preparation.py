@@ -10,7 +10,7 @@ from numpyro_gvi.checking.check import prepare_draws
 from numpyro_gvi.checking.ensemble import prepare_chains
 from numpyro_gvi.checking.optimum_density import Frame
 from numpyro_gvi.errors import attempt
-from numpyro_gvi.foundation.compiling import remembered, uncollected
+from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.loop.chunks import prepare_chunks
 from numpyro_gvi.problem.binding import Problem
@@ -33,7 +33,6 @@ def prepare(problem: Problem, *, checked: bool) -> None:
         remembered(key, lambda: attempt(partial(_prepare, problem, checked)) is None)
 
 
-@uncollected()
 def _prepare(problem: Problem, checked: bool) -> None:
     stepper, request, program = problem.stepper, problem.request, problem.stepper.program
     state = prepare_state(problem) if request.init_state is None else request.init_state

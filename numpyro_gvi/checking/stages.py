@@ -80,7 +80,7 @@ def improved(result: Result, solve: Solve) -> Result:
         return result.adding(check=Check("not checked", reason))
     examiner = Examiner(result.own, problem.request.rng_key)
     if is_default and not problem.request.stock_loss:
-        at_a_cut = len(angles_at_the_cut(layout, gaussian_in(result.own.setting.params))[0][0]) > 0
+        at_a_cut = len(angles_at_the_cut(result.own, gaussian_in(result.own.setting.params))[0][0]) > 0
         if at_a_cut or examiner.check(hasty=True)[0].status != "passed":
             sequel = _second_stage(result, solve)
             later = None if sequel is None else Examiner(sequel.own, problem.request.rng_key)

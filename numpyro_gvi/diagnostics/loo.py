@@ -239,7 +239,7 @@ def _without(fit: Result, name: str, held: np.ndarray, said: str) -> Result:
     if refit.ending is Ending.INTERRUPTED:
         raise KeyboardInterrupt
     if refit.verdict.status in ("stalled", "diverged"):
-        cause = refit.verdict.gravest
+        cause = refit.verdict.doubts[0]
         raise GVIError(f"loo's refit without {said} of {name!r} failed. {cause} More folds may help.")
     return refit
 

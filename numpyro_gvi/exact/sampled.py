@@ -10,6 +10,7 @@ from jax import Array
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import ChainsDisagree, FewEffectiveDraws, Finding, OutsideTheorem, judge
+from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.reporting import groups
@@ -28,6 +29,7 @@ from numpyro_gvi.tracing.row_names import Columns
 _LARGEST_R_HAT, _FEWEST_EFFECTIVE = 1.05, 100
 
 
+@undebugged
 class ExactPosterior:
     """Draws from the objective's minimum over all distributions. `GVI.exact` makes one.
 

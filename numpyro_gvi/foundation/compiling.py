@@ -4,12 +4,12 @@ On a small model nearly all of a first fit is the compiler's time. On a CPU, tur
 makes it two to four times as fast, so a program gets only as much as its work repays.
 """
 
-import gc
 import math
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
@@ -41,16 +41,21 @@ _FOR_SMALL_PROGRAMS = {
 }
 
 _kept: OrderedDict[Hashable, Any] = OrderedDict()
+_keeping = threading.RLock()
 
 
 def remembered(key: tuple[Hashable, ...], make: Callable[[], T]) -> T:
     """``make()``, or its result for an equal key, whose first item names the purpose."""
-    if key not in _kept:
-        _kept[key] = make()
+    with _keeping:
+        if key in _kept:
+            _kept.move_to_end(key)
+            return _kept[key]
+    value = make()
+    with _keeping:
+        value = _kept.setdefault(key, value)
         if len(_kept) > MOST_KEPT:
             _kept.popitem(last=False)
-    _kept.move_to_end(key)
-    return _kept[key]
+    return value
 
 
 def recalled(key: tuple[Hashable, ...]) -> Any:
@@ -85,18 +90,6 @@ def exact_products() -> AbstractContextManager[Any]:
     A CPU is not told, as JAX would then trace each of its own functions again.
     """
     return nullcontext() if jax.default_backend() == "cpu" else jax.default_matmul_precision("highest")
-
-
-@contextmanager
-def uncollected() -> Iterator[None]:
-    """Tracing makes many objects and few cycles, so searching it for garbage costs a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def options_for_one_run(layout: Any) -> dict[str, Any] | None:
@@ -144,7 +137,6 @@ class _Sized:
             pending.clear()
         return jitted
 
-    @uncollected()
     def __call__(self, *args: Any) -> Any:
         return self._ready(args)(*args)
 

@@ -16,6 +16,7 @@ from numpyro.distributions import constraints
 
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.gaussians import Gaussian, gaussian_of
+from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.nested import NestedTransform, bend_count
 from numpyro_gvi.tracing.arguments import Data
@@ -137,7 +138,7 @@ class StagedGuide(DefaultGuide):
         """
         levels = jnp.asarray(quantiles, float)
         if STAGE in params:
-            with handlers.block(), handlers.substitute(data=params):
+            with HANDLERS, handlers.block(), handlers.substitute(data=params):
                 draws = self._law().sample(fixed_key(), (_DRAWS,))
             points = jnp.quantile(draws, levels.ravel(), 0, method="nearest")
         else:
@@ -145,7 +146,7 @@ class StagedGuide(DefaultGuide):
             points = gaussian.loc + gaussian.sd * ndtri(levels.ravel())[:, None]
 
         def constrained(point: Array) -> dict[str, Array]:
-            with handlers.block(), handlers.substitute(data=params):
+            with HANDLERS, handlers.block(), handlers.substitute(data=params):
                 found = self._constrained(self.layout.unpack(point), (args, kwargs))
             return {name: value for name, (value, _) in found.items()}
 

@@ -208,7 +208,7 @@ def _stacked(
 
 def nest(fitted: Fitted, gaussian: Gaussian, earlier: Params | None = None) -> Nesting | None:
     """The nesting about a Gaussian fit, or an ``earlier`` nested one; None if the model allows none."""
-    turning, gaussian = angles_at_the_cut(fitted.layout, gaussian)
+    turning, gaussian = angles_at_the_cut(fitted, gaussian)
     energy, layout = EnergyTerms(fitted, turning), fitted.layout
     draws = _MOST_DRAWS if layout.size * layout.rows < _CHEAP else _FEWEST_DRAWS
     try:

@@ -23,6 +23,7 @@ from numpyro_gvi.step.monitor import reading
 from numpyro_gvi.step.stepper import Stepper, guarded_step, is_finite, tracker_of, with_tracker
 from numpyro_gvi.supply.batches import Stacked, Stream
 from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.data_checks import check_batches
 from numpyro_gvi.tracing.program import Params
 
 #: The steps between two readings of the guide.
@@ -187,6 +188,8 @@ def chunks(
         batches, asked = data.take(min(asked, BLOCK), BLOCK) if isinstance(data, Stream) else (data, asked)
         if not asked:
             return
+        if isinstance(batches, Stacked):
+            check_batches(stepper.program.model, *batches)
         sums = origin, travel, travel is origin
         inputs = brief, _without_start(state), objective, batches, asked, rate, persist, *sums
         chunk = take(stepper, persist, *inputs)

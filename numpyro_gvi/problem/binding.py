@@ -13,7 +13,7 @@ from numpyro import handlers
 from numpyro.infer.autoguide import AutoNormal
 
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.foundation.compiling import remembered, uncollected
+from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.guides.default import DefaultGuide, for_model
 from numpyro_gvi.losses.log import LogLoss
@@ -26,7 +26,6 @@ from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import hand_written, set_up
 from numpyro_gvi.tracing.closures import refresh_closures
 from numpyro_gvi.tracing.data_checks import check_data, check_integers
-from numpyro_gvi.tracing.empty import blaming_empty_arguments
 from numpyro_gvi.tracing.model import BoundModel, first_reading
 from numpyro_gvi.tracing.program import Program
 from numpyro_gvi.tracing.row_names import Columns, row_labels
@@ -56,7 +55,6 @@ class Problem:
         return replace(self, request=self.request.changed(**changes))
 
 
-@uncollected()
 def bind(
     request: Request, args: tuple[Any, ...], kwargs: dict[str, Any], *, streams: bool = False
 ) -> Problem:
@@ -123,8 +121,7 @@ def bind_program(
         known = remembered(("default", bound.key), lambda: with_guide(bound, _default_guide(bound), data))
         return for_model(known, bound)
 
-    with blaming_empty_arguments(args, kwargs):
-        return first_reading(build, model, args, kwargs, hand_written(guide))
+    return first_reading(build, model, args, kwargs, hand_written(guide))
 
 
 def _over_all_groups(program: Program, data: Data) -> Program:

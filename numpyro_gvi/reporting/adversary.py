@@ -11,6 +11,7 @@ from numpyro_gvi.duality.game import Game
 from numpyro_gvi.duality.gap import Gap
 from numpyro_gvi.duality.stiffness import SEVERALFOLD, Flatness, flatness, understatement
 from numpyro_gvi.errors import Unavailable
+from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.reporting.arrangement import prominence
 from numpyro_gvi.reporting.axes import as_text, new_axes
 from numpyro_gvi.reporting.text import Page
@@ -51,6 +52,7 @@ class Price(float):
             raise Unavailable(f"The price of a given perturbation is unavailable: {reason}.") from None
 
 
+@undebugged
 class Adversary:
     """The dual problem's other player, who adds a function to the loss and pays a price set by the prior.
 

@@ -40,6 +40,7 @@ def site_values(layout: Layout, run: ModelRun) -> dict[str, Array]:
 
 def groups_at(fitted: Fitted, run: ModelRun, rng_key: Array, wanted: tuple[str, ...]) -> Groups:
     """One draw's entry in these groups. The compiler drops the work of the others."""
+    run = fitted.completed(run, rng_key)
     by_row = fitted.by_rows(partial(_groups_of_rows, fitted), run, rng_key)
     found = by_row | {"posterior": site_values(fitted.layout, run)}
     return {name: found[name] for name in found if name in wanted}

@@ -7,6 +7,7 @@ from jax import Array
 
 from numpyro_gvi.diagnostics.linear_response import LinearResponse
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.reporting.axes import as_text, new_axes
@@ -17,6 +18,7 @@ from numpyro_gvi.tracing.row_names import flat_labels
 _SHOWN, _PLOTTED = 10, 4
 
 
+@undebugged
 class Influence:
     """What each row of one site does to the posterior, to first order. `Posterior.influence` makes one.
 

@@ -112,7 +112,11 @@ class Live:
         """What serves these arguments, and all of their keywords."""
         fitted, model = self.result.fitted, self.result.fitted.program.model
         trained = Trained(
-            sound(model.fn), fitted.program.guide, fitted.setting.params, (model.template, fitted.data)
+            sound(model.fn),
+            fitted.program.guide,
+            fitted.setting.params,
+            (model.template, fitted.data),
+            (model, fitted.data) if self.has_data else None,
         )
         return trained, kwargs | self._request.static_kwargs
 

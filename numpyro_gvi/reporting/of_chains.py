@@ -9,7 +9,7 @@ from jax import Array
 from numpyro_gvi.checking.refine import mixing
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import streams
+from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.reporting import groups
 from numpyro_gvi.result.checked import Chains
 from numpyro_gvi.result.fitted import Fitted, element_labels
@@ -18,7 +18,10 @@ from numpyro_gvi.result.row_weights import SiteRows
 
 @sized_jit()
 def sites_at(fitted: Fitted, points: Array) -> dict[str, Array]:
-    return fitted.in_batches(lambda point: groups.site_values(fitted.layout, fitted.model_at(point)), points)
+    def at(own: tuple[Array, Array]) -> dict[str, Array]:
+        return groups.site_values(fitted.layout, fitted.completed(fitted.model_at(own[0]), own[1]))
+
+    return fitted.in_batches(at, (points, streams(fixed_key(), len(points))))
 
 
 @sized_jit(3)
@@ -39,10 +42,9 @@ def chains_table(fitted: Fitted, chains: Chains) -> Any:
     import pandas as pd
 
     sites = jax.device_get(sites_at(fitted, np.concatenate(chains.points)))
-    values = np.hstack([sites[name].reshape(len(sites[name]), -1) for name in fitted.layout.drawn]).astype(
-        float
-    )
-    index = [label for name in fitted.layout.drawn for label in element_labels(name, sites[name].shape[1:])]
+    names = [name for name in fitted.layout.drawn if name not in fitted.layout.discrete]
+    values = np.hstack([sites[name].reshape(len(sites[name]), -1) for name in names]).astype(float)
+    index = [label for name in names for label in element_labels(name, sites[name].shape[1:])]
     (low, high), (r_hat, ess) = np.quantile(values, [0.05, 0.95], 0), mixing(_by_chain(chains, values))
     columns = {"mean": values.mean(0), "sd": values.std(0), "5%": low, "95%": high}
     return pd.DataFrame(columns | {"mcse": columns["sd"] / np.sqrt(ess), "ess": ess, "r_hat": r_hat}, index)

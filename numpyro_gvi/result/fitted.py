@@ -104,6 +104,19 @@ class Fitted:
             self.data, self.setting.params, jnp.asarray(fixed_key()), unconstrained=unconstrained
         )
 
+    def completed(self, run: ModelRun, rng_key: Array) -> ModelRun:
+        """The run with its discrete latents drawn given the data."""
+        if not self.program.sums_discrete or self.layout.hidden_states:
+            return run
+        known = self.setting.params | {name: run.sites[name]["value"] for name in self.layout.latents}
+        drawn = self.program.model.discrete_given(self.data, known, rng_key)
+        return replace(
+            run,
+            sites=self.program.model.run(
+                self.data, known, rng_key, drawn, others=None, sum_discrete=False
+            ).sites,
+        )
+
     def point_of(self, run: ModelRun) -> Array:
         return self.layout.pack({name: run.unconstrained(name) for name in self.layout.latents})
 

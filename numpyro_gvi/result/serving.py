@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.errors import GVIError, attempt
-from numpyro_gvi.foundation.keys import fixed_key, streams
+from numpyro_gvi.foundation.keys import fixed_key, stream, streams
 from numpyro_gvi.result.fitted import in_batches
-from numpyro_gvi.tracing.arguments import Data, Template
+from numpyro_gvi.tracing.arguments import Data, Template, arrays_in
 from numpyro_gvi.tracing.autoguides import hand_written
 from numpyro_gvi.tracing.closures import refresh_closures
 from numpyro_gvi.tracing.data_checks import check_integers
@@ -33,6 +33,8 @@ class Trained(NamedTuple):
     params: Params
     #: Arguments on which the guide runs as it did in the fit, if there are any.
     own: tuple[Template, Data] | None
+    #: The model on the fit's data, where those are at hand.
+    fitted_to: tuple[BoundModel, Data] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,14 +99,44 @@ def _check_shapes(serving: Serving) -> None:
             )
 
 
+def _has_fitted_rows(serving: Serving) -> bool:
+    """Whether the arguments are those of the fit, or some of them."""
+    if serving.trained.fitted_to is None:
+        return False
+    model, data = serving.trained.fitted_to
+    old, new = (arrays_in(*each) for each in ((model.template, data), (serving.model.template, serving.data)))
+    return all(
+        serving.model.layout.shapes.get(k) == model.layout.shapes[k] for k in model.layout.discrete
+    ) and all(
+        any(np.allclose(array, own, 1e-6, 0, equal_nan=True) for own in old if own.shape == array.shape)
+        for array in new
+    )
+
+
 def predict(serving: Serving, rng_key: Array, count: int) -> dict[str, Array]:
-    model = serving.model
+    model, fresh = serving.model, serving.fresh
+    infers = bool(model.layout.discrete) and not fresh and not set(model.layout.discrete) <= set(serving.kept)
+    fitted_to = serving.trained.fitted_to if infers and _has_fitted_rows(serving) else None
+    states = model.layout.hidden_states
+    if infers and states and (fitted_to is not None or model.layout.observed):
+        raise GVIError(
+            f"The discrete site {states[0]!r} is in a scan, where it cannot be drawn given the data. For "
+            f"fresh paths from the fitted parameters, call posterior.afresh({states[0]!r}).predict."
+        )
 
     def draws(inputs: Any, key: Array) -> dict[str, Array]:
         def draw(key: Array) -> dict[str, Array]:
-            return predict_once(
-                model, inputs[0], inputs[2] | serving.latents(inputs, key), serving.fresh, key
-            )
+            known = inputs[2] | serving.latents(inputs, key)
+            if fitted_to is not None:
+                discrete = fitted_to[0].discrete_given(fitted_to[1], known, stream(key, 2))
+                return predict_once(model, inputs[0], known | discrete, fresh, key) | discrete
+            found = predict_once(model, inputs[0], known, fresh, key)
+            if infers and model.layout.observed:
+                # New rows' data say what their latents are, but must not enter their own prediction.
+                discrete = model.discrete_given(inputs[0], known, stream(key, 2))
+                given = predict_once(model, inputs[0], known | discrete, fresh, key) | discrete
+                found |= {name: value for name, value in given.items() if name not in model.layout.observed}
+            return found
 
         return in_batches(model.layout, draw, streams(jax.random.split(key)[0], count))
 

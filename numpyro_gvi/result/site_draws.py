@@ -52,7 +52,8 @@ def _at_noise(fitted: Fitted, noise: tuple[Array, Array], names: tuple[str, ...]
     @staged
     def draw(own: tuple[Array, Array]) -> dict[str, Array]:
         noise = Noise(own[0], typed(own[1]), {})
-        sites = fitted.program.run(fitted.data, fitted.setting.params, noise, sum_discrete=False).model.sites
+        run = fitted.program.run(fitted.data, fitted.setting.params, noise, sum_discrete=False).model
+        sites = (run if set(names) <= set(fitted.layout.latents) else fitted.completed(run, noise.key)).sites
         return {name: jnp.asarray(sites[name]["value"]) for name in names}
 
     return fitted.in_batches(draw, noise)

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_gvi.divergences.kl import KL
-from numpyro_gvi.foundation.compiling import uncollected
 from numpyro_gvi.guides.default import BENDS, STAGE, staged_program
 from numpyro_gvi.guides.nested import Nesting, bend_count
 from numpyro_gvi.problem.binding import Problem
@@ -21,7 +20,6 @@ _PARTICLES = 4
 _FIRST_RATE = 1.5
 
 
-@uncollected()
 def nested_problem(result: Result, nesting: Nesting) -> Problem:
     """The same objective over the nested guide. It raises `GVIError` if the divergence refuses that."""
     problem, old, fitted = result.problem, result.problem.stepper, result.fitted

@@ -12,6 +12,7 @@ from numpyro.optim import Adam
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered, sized_jit
+from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import advance, stream
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.objective import GeneralizedELBO, Objective, Setting, Terms
@@ -101,9 +102,10 @@ class Stepper(Keyed):
             )
         args, kwargs = program.model.template.fill(data)
         call = (key, setting.params, ObservedAsArrays(program.model.fn), program.guide, *args)
-        if not program.mutable_shapes:
-            return Terms({"": self.elbo.loss(*call, **kwargs)}, {}, {}, {})
-        result = self.elbo.loss_with_mutable_state(*call, **kwargs)
+        with HANDLERS:
+            if not program.mutable_shapes:
+                return Terms({"": self.elbo.loss(*call, **kwargs)}, {}, {}, {})
+            result = self.elbo.loss_with_mutable_state(*call, **kwargs)
         return Terms({"": result["loss"]}, {}, {}, result["mutable_state"] or {})
 
     def step(

@@ -54,7 +54,10 @@ class Handing(NamedTuple):
 def is_number_list(value: Any) -> bool:
     if not isinstance(value, list | range) or not value:
         return False
-    return all(isinstance(item, int | float | np.number) or is_number_list(item) for item in value)
+    known = [item for item in value if item is not None]
+    return bool(known) and all(
+        isinstance(item, int | float | np.number) or is_number_list(item) for item in known
+    )
 
 
 def as_array(value: Any) -> Any:
@@ -66,8 +69,10 @@ def as_array(value: Any) -> Any:
         if array.dtype == object:
             import pandas as pd
 
-            array = np.where(pd.isna(array), np.nan, array).astype(float)
-    except (TypeError, ValueError):
+            kind = {"integer": int, "boolean": bool}.get(pd.api.types.infer_dtype(array.ravel()), float)
+            missing = pd.isna(array)
+            array = np.where(missing, np.nan, array).astype(float if missing.any() else kind)
+    except (OverflowError, TypeError, ValueError):
         return value
     return array if array.dtype.kind in "biufc" else value
 
@@ -76,6 +81,19 @@ def is_foreign(leaf: Any) -> bool:
     """Whether it is an array whose methods may not be NumPy's, such as a Series or a masked array."""
     is_plain = type(leaf) is np.ndarray or isinstance(leaf, jax.Array | np.generic)
     return hasattr(leaf, "__array__") and not is_plain and not is_table(leaf)
+
+
+def arrays_in(template: Template, data: Data) -> list[Any]:
+    """The numeric arrays among the arguments, traced or closed over."""
+    leaves = (*data, *template.leaves)
+    parts = (
+        own for leaf in leaves for own in ([leaf[k] for k in leaf.columns] if is_table(leaf) else [leaf])
+    )
+    found = (
+        as_array(own) if is_foreign(own) or is_number_list(own) or isinstance(own, float) else own
+        for own in parts
+    )
+    return [own for own in found if isinstance(own, np.ndarray | jax.Array) and own.dtype.kind in "biuf"]
 
 
 class ObservedAsArrays(Messenger):

@@ -12,6 +12,7 @@ from numpyro import handlers
 from numpyro.infer.autoguide import AutoGuide, AutoGuideList, AutoLaplaceApproximation
 from numpyro.primitives import Messenger
 
+from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.arguments import ObservedAsArrays
@@ -72,20 +73,22 @@ def set_up(guide: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *, 
     They look for a point of finite log-likelihood, which a gross outlier or a simulator denies them.
     ``ignore_data`` hides the likelihood for the time of that search.
     """
-    fresh = [
-        (part, _SettingUp(part.model, ignore_data))
-        for part in autoguides_in(guide)
-        if part.prototype_trace is None
-    ]
-    if not fresh:
-        return
-    try:
-        for part, stand_in in fresh:
-            part.model = stand_in
-        # Values that are traced here would outlive their trace in the guide.
-        with handlers.block(), jax.ensure_compile_time_eval() if is_traced(rng_key) else nullcontext():
-            key = jax.random.split(fixed_key() if is_traced(rng_key) else rng_key, 3)[2]
-            execute(guide, call, key, _SettingUp())
-    finally:
-        for part, stand_in in fresh:
-            part.model, stand_in.done = stand_in.fn, True
+    # Another thread may be setting up the same guide.
+    with HANDLERS:
+        fresh = [
+            (part, _SettingUp(part.model, ignore_data))
+            for part in autoguides_in(guide)
+            if part.prototype_trace is None
+        ]
+        if not fresh:
+            return
+        try:
+            for part, stand_in in fresh:
+                part.model = stand_in
+            # Values that are traced here would outlive their trace in the guide.
+            with handlers.block(), jax.ensure_compile_time_eval() if is_traced(rng_key) else nullcontext():
+                key = jax.random.split(fixed_key() if is_traced(rng_key) else rng_key, 3)[2]
+                execute(guide, call, key, _SettingUp())
+        finally:
+            for part, stand_in in fresh:
+                part.model, stand_in.done = stand_in.fn, True

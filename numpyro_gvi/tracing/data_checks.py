@@ -17,9 +17,17 @@ from numpyro_gvi.findings import LostDigits
 from numpyro_gvi.foundation.compiling import options_for_one_run, remembered
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.foundation.sharding import replication
-from numpyro_gvi.tracing.arguments import Data, as_array, is_foreign
-from numpyro_gvi.tracing.integers import Detector, overflows, past_the_end, reached
+from numpyro_gvi.foundation.sharding import local_parts, replication
+from numpyro_gvi.tracing.arguments import Data, arrays_in, as_array, is_foreign
+from numpyro_gvi.tracing.integers import (
+    Detector,
+    dropped,
+    joins_a_group,
+    negative,
+    overflows,
+    past_the_end,
+    reached,
+)
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.model_run import is_latent, sum_to, to_support
 from numpyro_gvi.tracing.observations import Observation
@@ -42,7 +50,17 @@ _TOO_LARGE = (
     "and the limit is 3.4e+38. If that codes a missing value, drop those rows. Otherwise rescale the "
     "argument, or call numpyro.enable_x64() first."
 )
+_NEGATIVE = (
+    "depends on an index below 0 in {rows}, which counts from the end or is dropped. pandas gives a missing "
+    "category the code -1: drop those rows, hide them with numpyro.handlers.mask, or give them a code of "
+    "their own. If counting from the end is meant, write index % size."
+)
 _INTEGER_MESSAGES: dict[Detector, str] = {
+    negative: _NEGATIVE,
+    joins_a_group: _NEGATIVE,
+    dropped: "depends on a code that one_hot, segment_sum or .at[...] drops as out of range, in {rows}. "
+    "Group codes must run from 0 to one less than the number of groups. For a baseline group, use "
+    "one_hot(codes, groups)[:, 1:]; to leave rows out of a sum, set their values to 0.",
     past_the_end: "depends on an index past the end of an array in {rows}, where JAX reads the last element "
     "instead. Group codes must run from 0 to one less than the number of groups. To predict for new groups, "
     "use posterior.afresh(plate); if clamping is meant, use jnp.clip on the index.",
@@ -108,7 +126,7 @@ def _is_concrete(model: BoundModel, data: Data) -> bool:
 
 def _now(fn: Callable[..., Any], model: BoundModel, data: Data, *options: Any) -> Any:
     """``fn(model, *options, data)``, compiled ahead of time: concrete even in a stock SVI step's trace."""
-    shapes = str((model.data_shapes, [getattr(leaf, "sharding", None) for leaf in data]))
+    shapes = str(([*map(jax.typeof, data)], [getattr(leaf, "sharding", None) for leaf in data]))
 
     def compile_it() -> Any:
         # No process sees all of a sharded array, and all must run the same check.
@@ -161,28 +179,74 @@ def _anywhere(site: dict[str, Any]) -> Array | None:
     return to_support(site)(point + _OFFSET * np.sin(1.0 + np.arange(point.size)).reshape(point.shape))
 
 
-def _reached(model: BoundModel, detector: Detector, grossly: bool, data: Data) -> dict[str, list[Array]]:
-    return reached(partial(_by_site, model), detector, grossly, data)
+def _reached(
+    model: BoundModel, detectors: tuple[Detector, ...], grossly: bool, data: Data
+) -> dict[str, list[Array]]:
+    return reached(partial(_by_site, model), detectors, grossly, data)
+
+
+def _detectors(model: BoundModel, data: Data) -> tuple[Detector, ...]:
+    """Those that these arguments could set off."""
+    if not model.detectors or not _is_concrete(model, data):
+        return ()
+    integers = [own for own in arrays_in(model.template, data) if own.dtype.kind == "i"]
+    applies: dict[Detector, bool] = {
+        overflows: any(getattr(array, "dtype", None) == np.int64 for array in data),
+        negative: any((np.asarray(part) < 0).any() for part in local_parts(integers)),
+    }
+    return tuple(detector for detector in model.detectors if applies.get(detector, True))
+
+
+def _spoilt(model: BoundModel, detectors: tuple[Detector, ...], data: Data) -> tuple[str, np.ndarray] | None:
+    """The first site that depends on what these detectors flag, and its rows that do."""
+    gross = _now(_reached, model, data, detectors, True)
+    if not any(flags.any() for flags in jax.tree.leaves(gross)):
+        return None
+    # A product's part in the result may be too slight to see. A false alarm only closes over the array.
+    slight = gross if detectors == (overflows,) else _now(_reached, model, data, detectors, False)
+    for name in sorted(gross, key=lambda k: (k in model.layout.deterministic, [*model.layout.axes].index(k))):
+        for flags in map(np.logical_and, gross[name], slight[name]):
+            if flags.any():
+                return name, np.asarray(flags)
+    return None
 
 
 def check_integers(model: BoundModel, data: Data, columns: Columns) -> None:
-    """Refuse an index past the end, and a product that NumPy's 64 bits would hold and JAX's 32 do not."""
-    has_long = any(getattr(array, "dtype", None) == np.int64 for array in data)
-    for detector in model.detectors if _is_concrete(model, data) else ():
-        if detector is overflows and not has_long:
-            continue
-        gross = _now(_reached, model.whole, data, detector, True)
-        if not any(flags.any() for flags in jax.tree.leaves(gross)):
-            continue
-        # A product's part in the result may be too slight to see. A false alarm only closes over the array.
-        slight = gross if detector is overflows else _now(_reached, model.whole, data, detector, False)
-        for name in sorted(
-            gross, key=lambda name: (name in model.layout.deterministic, [*model.layout.axes].index(name))
-        ):
-            for flags in map(np.logical_and, gross[name], slight[name]):
-                if flags.any():
-                    rows = _rows(model.whole, data, name, np.asarray(flags), columns)
-                    raise GVIError(f"Site {name!r} " + _INTEGER_MESSAGES[detector].format(rows=rows))
+    """Refuse a code out of range, and a product that NumPy's 64 bits would hold and JAX's 32 do not."""
+    detectors = _detectors(model, data)
+    # One program clears sound data.
+    if not detectors or not any(
+        map(np.any, jax.tree.leaves(_now(_reached, model.whole, data, detectors, True)))
+    ):
+        return
+    for place, detector in enumerate(detectors, 1):
+        # An index that is spoilt shows only through the detectors of what it indexes.
+        if found := _spoilt(model.whole, (detector,) if detector is overflows else detectors[:place], data):
+            rows = _rows(model.whole, data, *found, columns)
+            raise GVIError(f"Site {found[0]!r} " + _INTEGER_MESSAGES[detector].format(rows=rows))
+
+
+def _suspect_batches(
+    model: BoundModel, detectors: tuple[Detector, ...], places: tuple[int, ...], data: Data
+) -> Array:
+    def is_suspect(batch: list[Array]) -> Array:
+        own = dict(zip(places, batch, strict=True))
+        found = _reached(model, detectors, True, tuple(own.get(at, array) for at, array in enumerate(data)))
+        return jnp.any(jnp.array([flags.any() for flags in jax.tree.leaves(found)]))
+
+    return jax.lax.map(is_suspect, [data[place] for place in places])
+
+
+def check_batches(model: BoundModel, first: Data, stacked: dict[int, np.ndarray]) -> None:
+    """`check_integers` for later batches. Their arrays are ``stacked``, by their places in the ``first``."""
+    data = tuple(stacked.get(place, array) for place, array in enumerate(first))
+    if detectors := _detectors(model, data):
+        for step in np.flatnonzero(_now(_suspect_batches, model, data, detectors, tuple(stacked))):
+            batch = tuple(array[step] if place in stacked else array for place, array in enumerate(data))
+            try:
+                check_integers(model, batch, [])
+            except GVIError as error:
+                raise GVIError(f"A later batch is refused. {error}") from None
 
 
 def check_data(model: BoundModel, data: Data, columns: Columns, integrated: tuple[str, ...] = ()) -> None:

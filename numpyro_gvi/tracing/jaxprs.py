@@ -28,6 +28,25 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     return (equation for part in nested(jaxpr) for equation in _open(part).eqns)
 
 
+class Sources:
+    """The equations that a jaxpr's variables come from, each within its own ``jit``, loop or branch."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self._made_by = {id(made): equation for equation in equations(jaxpr) for made in equation.outvars}
+
+    def of(self, variable: Any) -> Any:
+        """None for an input or a constant."""
+        return self._made_by.get(id(variable))
+
+    def behind(self, variable: Any) -> Iterator[Any]:
+        seen, waiting = set(), [variable]
+        while waiting:
+            if (equation := self.of(waiting.pop())) is not None and id(equation) not in seen:
+                seen.add(id(equation))
+                waiting += equation.invars
+                yield equation
+
+
 def _changed(jaxpr: Any, **changes: Any) -> Any:
     changed = _open(jaxpr).replace(**changes)
     return changed if isinstance(jaxpr, Jaxpr) else jaxpr.replace(jaxpr=changed)

@@ -18,7 +18,7 @@ from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.gaussian_forms import same_map
 from numpyro_gvi.tracing.model_run import ModelRun, is_continuous_latent, is_latent, scale_of, to_support
 from numpyro_gvi.tracing.plates import Subsampled, subsampled_plates
-from numpyro_gvi.tracing.private import provenance
+from numpyro_gvi.tracing.private import is_scanned, provenance
 from numpyro_gvi.tracing.wrappers import element_mask, innermost
 
 Axes = tuple[str | None, ...]
@@ -84,6 +84,8 @@ class Layout:
     discrete: tuple[str, ...]
     #: The discrete latents of each observed site, if every one of them belongs to one row of one site.
     mixtures: dict[str, tuple[str, ...]] = field(default_factory=dict, kw_only=True)
+    #: The discrete latents in a ``scan``. NumPyro can sum those out, but not draw them given the data.
+    hidden_states: tuple[str, ...] = field(default=(), kw_only=True)
     observed: dict[str, Observed]
     deterministic: tuple[str, ...]
     plates: tuple[Subsampled, ...]
@@ -101,8 +103,8 @@ class Layout:
 
     @property
     def drawn(self) -> tuple[str, ...]:
-        """The sites that a posterior gives. A deterministic one might need a discrete latent's value."""
-        return (*self.latents, *(() if self.discrete else self.deterministic))
+        """The sites that a posterior gives."""
+        return (*self.latents, *(() if self.hidden_states else (*self.discrete, *self.deterministic)))
 
     @property
     def is_hierarchical(self) -> bool:
@@ -263,6 +265,6 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
         for name, site in run.observed_sites.items()
     }
     deterministic = tuple(name for name in run.values("deterministic") if name in axes)
-    return Layout(
-        latents, tuple(k for k in values if k not in latents), observed, deterministic, plates, axes, shapes
-    )
+    discrete = tuple(name for name in values if name not in latents)
+    states = tuple(name for name in discrete if is_scanned(run.sites[name]))
+    return Layout(latents, discrete, observed, deterministic, plates, axes, shapes, hidden_states=states)

@@ -13,16 +13,18 @@ from numpyro import handlers
 
 from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.compiling import remembered
-from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.isolation import HANDLERS
+from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.tracing.alignment import check_alignment
 from numpyro_gvi.tracing.arguments import Data, Template, as_array, is_foreign, readings
-from numpyro_gvi.tracing.enumeration import summed_out
+from numpyro_gvi.tracing.enumeration import drawn_jointly, summed_out
 from numpyro_gvi.tracing.fingerprint import Keyed, fingerprint, fingerprint_of
 from numpyro_gvi.tracing.integers import detectors_for
 from numpyro_gvi.tracing.layout import Layout, analyse, check_shapes
 from numpyro_gvi.tracing.model_run import ModelRun, at_typical_values, from_unconstrained
 from numpyro_gvi.tracing.plates import Sites, Subsampled, UseRows
-from numpyro_gvi.tracing.row_mixtures import find_mixtures, mixed
+from numpyro_gvi.tracing.row_mixtures import drawn_by_row, find_mixtures, mixed
+from numpyro_gvi.tracing.unusable import blamed
 from numpyro_gvi.tracing.wrappers import innermost
 
 # JAX's errors run to many lines.
@@ -31,7 +33,7 @@ _LONGEST_CAUSE = 150
 
 def execute(fn: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *inner: Any) -> Sites:
     """Trace a model or guide under the given handlers, the last of them innermost."""
-    with ExitStack() as stack:
+    with HANDLERS, ExitStack() as stack:
         sites = stack.enter_context(handlers.trace())
         for handler in (handlers.seed(rng_seed=jnp.asarray(rng_key)), *inner):
             stack.enter_context(handler)
@@ -152,6 +154,17 @@ class BoundModel(Keyed):
             run.summed = run.observed_sites | mixtures
         return run
 
+    def discrete_given(self, data: Data, known: dict[str, Any], rng_key: Array) -> dict[str, Array]:
+        """A draw of the discrete latents, given the data and the ``known`` parameters and latents."""
+        run_with = partial(self.run, data, known, rng_key, others=None, sum_discrete=False)
+        run = run_with({})
+        drawn: dict[str, Array] = {}
+        if self.layout.joins_rows:
+            return drawn_jointly(self.fn, self.template.fill(data), known, stream(rng_key, 70), run)
+        for place, (name, own) in enumerate(self.layout.mixtures.items(), 71):
+            drawn |= drawn_by_row(mixed(run_with, run, name, own), run, own, stream(rng_key, place))
+        return drawn
+
     def with_batches(self, plates: tuple[Subsampled, ...]) -> "BoundModel":
         """The model with these batch sizes too."""
         merged = {plate.name: plate for plate in (*self.plates, *plates)}
@@ -201,10 +214,11 @@ def first_reading(
     del failures[None]
     if ours is not None:
         raise ours
-    if "by column" not in failures:
-        raise [*failures.values()][-1]
-    if type(failures["by column"]) is type(failures["as it came"]):
-        raise failures["as it came"]
+    error = failures["as it came"] if "by column" in failures else [*failures.values()][-1]
+    if (cause := blamed(failures.get("by column", error), args, kwargs)) is not None:
+        raise cause from error
+    if type(failures.get("by column", error)) is type(error):
+        raise error
     causes = "; ".join(f"{form}, with {repr(error)[:_LONGEST_CAUSE]}" for form, error in failures.items())
     raise GVIError(
         f"The model fails on its data frame: {causes}. JAX cannot compute with a frame's column, so take "

@@ -108,6 +108,13 @@ class Program(Keyed):
         return self.model.layout
 
     @property
+    def sums_discrete(self) -> bool:
+        """Whether the model has discrete latents that the guide does not draw, as a stock ELBO's may."""
+        return bool(
+            set(self.layout.discrete) - {name for piece in self.pieces.pieces for name in piece.sites}
+        )
+
+    @property
     def is_reusable(self) -> bool:
         """Whether it closes over no value of a caller's trace."""
         return all(isinstance(part, bytes) for part in (self.model.key[1], self.key[2], self.key[4]))

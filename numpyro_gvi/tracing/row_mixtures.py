@@ -110,3 +110,14 @@ def mixed(run_with: RunWith, run: ModelRun, name: str, discrete: tuple[str, ...]
         components.append(at.observation(name).distribution)
     shares = dist.CategoricalLogits(jnp.stack(logits, -1), validate_args=False)
     return replace(observation, distribution=dist.MixtureGeneral(shares, components, validate_args=False))
+
+
+def drawn_by_row(
+    rows: Observation, run: ModelRun, discrete: tuple[str, ...], rng_key: Array
+) -> dict[str, Array]:
+    """The discrete latents of `mixed` rows, each given its row's data unless that is masked."""
+    law, choices = rows.distribution, [_choices(run.sites[name]) for name in discrete]
+    fits = [replace(rows, distribution=part).log_prob() for part in law.component_distributions]
+    logits = law.mixing_distribution.logits + jnp.stack([jnp.where(rows.mask, own, 0.0) for own in fits], -1)
+    picks = jnp.unravel_index(jax.random.categorical(rng_key, logits), tuple(map(len, choices)))
+    return {name: own[pick] for name, own, pick in zip(discrete, choices, picks, strict=True)}

@@ -10,7 +10,7 @@ import optax
 import pytest
 from scipy import stats
 
-from numpyro_gvi import GVI, BetaLoss, GVIWarning, Posterior, Renyi
+from numpyro_gvi import GVI, BetaLoss, GVIWarning, Posterior, Renyi, findings
 from numpyro_gvi.assessment.improper import improper_posterior
 from tests.models import KEY, Y, fit, normal_mean, quiet_fit
 
@@ -24,7 +24,8 @@ def own_guide(y):
 def held_at(model, loc, scale, y=Y):
     gvi = GVI(model, own_guide, optax.sgd(0.0))
     result = gvi.run(KEY, 1, y, init_params={"loc": loc, "scale": scale}, progress_bar=False)
-    return gvi.posterior(result, y)
+    with pytest.warns(findings.MaxSteps):
+        return gvi.posterior(result, y)
 
 
 def codes(posterior):
@@ -44,7 +45,8 @@ def codes(posterior):
 def test_a_wrong_guide_fails_by_the_right_amount(shift, width, words):
     posterior = held_at(normal_mean, MEAN + shift * SD, width * SD)
     assert "not checked" in str(posterior)
-    check = posterior.check(KEY)
+    with pytest.warns(findings.GuideMisfit):
+        check = posterior.check(KEY)
     assert check.status == "failed" and codes(posterior) == ["GuideMisfit"]
     assert check.table().loc["mu", "shift"] == pytest.approx(shift, rel=0.15, abs=0.15)
     assert check.table().loc["mu", "width"] == pytest.approx(width, rel=0.15)
@@ -59,7 +61,8 @@ def test_a_right_guide_passes(shift, width):
 
 def test_the_check_goes_into_the_export_and_the_file(tmp_path):
     posterior = held_at(normal_mean, MEAN, SD / 2)
-    check = posterior.check(KEY)
+    with pytest.warns(findings.GuideMisfit):
+        check = posterior.check(KEY)
     posterior.save(tmp_path / "fit")
     loaded = Posterior.load(tmp_path / "fit", normal_mean, own_guide)
     assert loaded.check(KEY).table().equals(check.table()) and codes(loaded) == ["GuideMisfit"]
@@ -73,7 +76,8 @@ def squared(y):
 
 def test_a_guide_in_one_mode_of_two_fails():
     posterior = held_at(squared, 3.0, 1 / 12, Y + 9)
-    assert posterior.check(KEY).status == "failed" and codes(posterior) == ["RivalMinimum"]
+    with pytest.warns(findings.RivalMinimum):
+        assert posterior.check(KEY).status == "failed" and codes(posterior) == ["RivalMinimum"]
     assert "there mu is -3" in posterior.notes[-1]
     assert codes(quiet_fit(squared, Y + 9)) == ["RivalMinimum"]
 
@@ -175,3 +179,29 @@ def test_a_plateau_is_told_and_refine_stays_in_the_basin():
     mass *= (powers * refined.loss_weights["y"] > 0.1).any(1)
     sd = np.sqrt(np.cov(grid, aweights=mass))
     assert refined.summary().loc["mu", "sd"] == pytest.approx(sd, rel=0.06)
+
+
+@pytest.mark.parametrize(("period", "wraps"), [(360, False), (24, True)])
+def test_only_what_the_model_treats_as_periodic_wraps(period, wraps):
+    y = period * np.array([0.02, -0.01, 0.01])
+
+    def law(place):
+        if wraps:
+            return dist.VonMises(place * 2 * np.pi / period, 4.0), y * 2 * np.pi / period
+        return dist.Normal(place, period / 12), y
+
+    def model():
+        likelihood, values = law(numpyro.sample("place", dist.Uniform(0, period)))
+        numpyro.sample("y", likelihood, obs=values)
+
+    grid = np.linspace(0, period, 2001)
+    likelihood, values = law(grid[:, None])
+    density, draws = (
+        np.exp(likelihood.log_prob(values).sum(1)),
+        np.asarray(fit(model).sample(KEY, 20_000)["place"]),
+    )
+    for share in (0.03, 0.08, 0.5, 0.95):
+        assert np.mean(draws < share * period) == pytest.approx(
+            density[grid < share * period].sum() / density.sum(), abs=0.05
+        )
+    assert (draws > 0.9 * period).any() == wraps

@@ -8,7 +8,7 @@ import pytest
 from numpyro import sample
 from scipy import special
 
-from numpyro_gvi import BetaLoss, GammaLoss
+from numpyro_gvi import BetaLoss, GammaLoss, findings
 from tests.models import KEY, STARS, design, fit, poisson_regression, regression
 
 slow = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_code_for_a_missing_covariate_is_discounted(rows, columns):
 
 def test_rows_that_pin_a_coefficient_are_named():
     """No other rows can tell 0.01 from 0, so the coded rows fit, and seem to know it to five digits."""
-    with pytest.warns(UserWarning, match=r"DecisiveRows: b\[0\] rests almost wholly on rows 0, 1, 2"):
+    with pytest.warns(findings.DecisiveRows, match=r"b\[0\] rests almost wholly on rows 0, 1, 2"):
         fit(regression, *coded(500, 40, 0.01), loss=BetaLoss(0.5))
 
 
@@ -99,7 +99,7 @@ def line():
 
 
 def rival(label, *data, loss):
-    with pytest.warns(UserWarning, match="Breakdown: Outliers may have taken over"):
+    with pytest.warns(findings.Breakdown, match="Outliers may have taken over"):
         note = fit(regression, *data, loss=loss).notes[0]
     assert note.code == "Breakdown"
     return [
@@ -128,7 +128,7 @@ def test_the_stars_at_a_small_power_name_the_other_slope():
 
 @slow
 def test_the_report_names_the_few_rows_that_decide_an_estimate():
-    with pytest.warns(UserWarning, match="Breakdown"):
+    with pytest.warns(findings.Breakdown):
         assert re.search(
             r"Few rows decide b\[.\].* 10, 19, 29, 33 of y",
             printed(fit(regression, *STARS, loss=BetaLoss(0.25))),
@@ -138,7 +138,7 @@ def test_the_report_names_the_few_rows_that_decide_an_estimate():
 @slow
 def test_rows_exactly_on_a_line(precision):
     x = np.arange(20.0)
-    with pytest.warns(UserWarning, match="ExactFit: All but row 7 of 'y' fit the model exactly"):
+    with pytest.warns(findings.ExactFit, match="All but row 7 of 'y' fit the model exactly"):
         posterior = fit(regression, design(x), np.where(x == 7, 400, 3 + x / 2), loss=BetaLoss(0.5))
     assert posterior.status == "converged" and discounted(posterior) == [7]
     np.testing.assert_allclose(posterior.summary()["mean"][:2], [3, 0.5], atol=2e-3)

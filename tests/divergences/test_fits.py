@@ -11,7 +11,7 @@ import pytest
 from numpyro.infer.autoguide import AutoDiagonalNormal
 from scipy import optimize
 
-from numpyro_gvi import GVI, IPM, Renyi, Wasserstein
+from numpyro_gvi import GVI, IPM, Renyi, Wasserstein, findings
 from tests.divergences.reference import (
     CONFLICT_FITS,
     DIVERGENCES,
@@ -148,5 +148,6 @@ def test_a_run_that_is_short_of_its_optimum_does_not_blame_the_divergence():
     mean = np.full(10, 3.0)
     gvi = GVI(located, mean_field(located, 10), optax.sgd(1e-6), divergence=Renyi(2.0) / 100)
     start = {"auto_loc": np.full(10, 0.5), "auto_scale": np.full(10, 0.2)}
-    posterior = gvi.posterior(gvi.run(KEY, 64, mean, init_params=start, progress_bar=False), mean)
+    with pytest.warns(findings.MaxSteps):
+        posterior = gvi.posterior(gvi.run(KEY, 64, mean, init_params=start, progress_bar=False), mean)
     assert posterior.status == "max_steps" and "ignored" not in " ".join(posterior.notes)

@@ -107,7 +107,7 @@ def test_the_result_has_real_chains_and_repeats_with_its_key():
 
 
 def test_too_few_draws_are_reported():
-    with pytest.warns(GVIWarning, match="unreliable.*(R-hat|effective sample size)"):
+    with pytest.warns(GVIWarning, match="R-hat|effective sample size"):
         result = exact(
             line, design_of(2), Y, loss=BetaLoss(BETA, 1.0), num_chains=2, num_samples=12, num_warmup=20
         )

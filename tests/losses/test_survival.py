@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import integrate, special, stats
 
-from numpyro_gvi import BetaLoss, Censored, GammaLoss, GVIError, LogLoss, Observation
+from numpyro_gvi import BetaLoss, Censored, GammaLoss, GVIError, LogLoss, Observation, findings
 from numpyro_gvi.losses.integrals import log_power_integral
 from numpyro_gvi.losses.integrals.weibull_window import log_lower_gamma
 from numpyro_gvi.losses.survival import with_limits
@@ -137,7 +137,7 @@ def test_censoring_by_a_mask_and_a_factor_gets_the_form_to_use():
         numpyro.sample("t", law.mask(event), obs=times)
         numpyro.factor("alive", jnp.where(event, 0, -((times / law.scale) ** law.concentration)).sum())
 
-    with pytest.warns(UserWarning, match="CensoredByHand: .*'alive'.*RightCensoredDistribution"):
+    with pytest.warns(findings.CensoredByHand, match="'alive'.*RightCensoredDistribution"):
         fit(model, *observed(300), loss=BetaLoss(0.5))
     assert not fit(model, *observed(300), loss={"t": BetaLoss(0.5), "alive": LogLoss()}).notes
 

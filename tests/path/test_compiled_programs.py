@@ -51,23 +51,6 @@ def test_an_option_that_xla_lacks_is_left_out():
     assert compiling._known(known | {"xla_no_such_option": True}) == known
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_the_garbage_collector_is_left_as_it_was_even_by_a_model_that_fails(enabled):
-    during = []
-
-    def model():
-        during.append(gc.isenabled())
-        raise KeyError
-
-    gc.enable() if enabled else gc.disable()
-    try:
-        with pytest.raises(KeyError):
-            fit(model)
-        assert gc.isenabled() is enabled and not any(during)
-    finally:
-        gc.enable()
-
-
 def test_an_accelerator_is_asked_for_all_the_digits_of_a_product(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with compiling.exact_products():

@@ -36,3 +36,19 @@ def test_a_code_names_a_filter_and_survives_a_file(tmp_path):
     loaded = Posterior.load(tmp_path / "fit", normal_mean)
     for notes in (posterior.notes, loaded.notes, pickle.loads(pickle.dumps(posterior.notes))):
         assert [note.code for note in notes] == ["MaxSteps"] and notes[0].startswith("It reached max_steps")
+
+
+def test_every_doubt_warns_in_its_own_class():
+    found = [
+        findings.RivalMinimum("a"),
+        findings.PointMass("b"),
+        findings.MaxSteps("c"),
+        findings.Plateau("d"),
+    ]
+    for count, kinds in (
+        (2, [findings.RivalMinimum]),
+        (4, [findings.MaxSteps, findings.RivalMinimum, findings.Plateau]),
+    ):
+        with pytest.warns(GVIWarning) as heard:
+            judge(found[:count]).warn()
+        assert [each.category for each in heard] == kinds

@@ -12,7 +12,7 @@ from numpyro.infer import init_to_uniform
 from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from scipy import special, stats
 
-from numpyro_gvi import GVI, BetaLoss, GammaLoss, Posterior
+from numpyro_gvi import GVI, BetaLoss, GammaLoss, Posterior, findings
 from numpyro_gvi.reporting.live import Live
 from tests.models import (
     EPILEPSY,
@@ -171,7 +171,8 @@ def test_a_near_tie_is_reported():
         numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 100)), 1), obs=y)
 
     half = np.linspace(-1, 1, 20)
-    posterior = fit(model, np.concatenate([half, half + 30]), loss=BetaLoss(0.5))
+    with pytest.warns(findings.RivalMinimum):
+        posterior = fit(model, np.concatenate([half, half + 30]), loss=BetaLoss(0.5))
     assert "Another minimum is nearly as good" in posterior.notes[0]
 
 

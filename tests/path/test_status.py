@@ -52,6 +52,7 @@ def test_a_step_size_too_large_is_lowered():
     ("steps", "size", "status"),
     [(3000, 0.01, "converged"), (3000, 1e-4, "max_steps"), (50, 0.01, "max_steps")],
 )
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.MaxSteps")
 def test_the_status_of_a_run(steps, size, status):
     gvi = GVI(vague_mean, own_guide, optax.adam(size))
     assert gvi.posterior(gvi.run(KEY, steps, Y + 3, progress_bar=False), Y + 3).status == status
