@@ -43,14 +43,11 @@ class GVIWarning(UserWarning):
     """
 
 
-def warn(warning: Warning, through: str = __name__) -> None:
-    """Issue a warning that points at the user's line. ``through`` begins a library's name to skip."""
+def warn(warning: Warning) -> None:
+    """Issue a warning that points at the user's line."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and (
-        frame.f_code.co_filename.startswith(_PACKAGE)
-        or frame.f_globals.get("__name__", "").startswith(through)
-    ):
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)
 

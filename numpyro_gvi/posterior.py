@@ -392,9 +392,9 @@ class Posterior:
         """``InferenceData`` on ArviZ 0.x, and a ``DataTree`` on 1.x.
 
         Beside the usual groups it has ``pointwise_loss``, ``observation_weights`` and ``adversary``.
-        ``log_likelihood`` is the model's own, whatever the loss. ``az.loo`` reads it as if Bayes' rule had
-        made the draws, and warns where it did not: use `loo` there. A posterior that was loaded, or fitted
-        to `Batches`, has only the group ``posterior``.
+        ``log_likelihood`` is the model's own, whatever the loss. Unless Bayes' rule made the draws, its
+        first axis is ``generalized_chain``, so that ``az.loo`` fails: use `loo`. A posterior that was loaded,
+        or fitted to `Batches`, has only the group ``posterior``.
 
         Parameters
         ----------

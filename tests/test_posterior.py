@@ -67,8 +67,9 @@ def test_a_prediction_that_changes_a_latents_shape_is_refused(phones):
 
 
 def test_arviz_gets_every_group_with_named_dimensions(data):
-    for group in ("posterior_predictive", "log_likelihood", "pointwise_loss"):
+    for group in ("posterior_predictive", "pointwise_loss"):
         assert data[group]["y"].dims == ("chain", "draw", "rows")
+    assert data["log_likelihood"]["y"].dims == ("generalized_chain", "draw", "rows")
     assert data["prior"]["b"].std() == pytest.approx(100, rel=0.1)
     np.testing.assert_allclose(data["observed_data"]["y"].sel(rows=YEARS), CALLS, rtol=1e-6)
     assert data["observation_weights"]["y"].sel(rows=1966) < 1e-3

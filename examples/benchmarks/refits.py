@@ -54,7 +54,12 @@ def against_refits(make, x, y):
     found, effects = whole.influence().standardized.to_numpy(), np.array(effects)
     far = whole.influence(np.tile([1.0, 0.0], (3, 1)), 1 + np.array([2.0, 20.0, 2000.0])).function["b[0]"]
     with warnings.catch_warnings(action="ignore"):
-        ours, plain = whole.loo(KEY), az.loo(whole.to_inference_data(KEY, 4000))
+        data = whole.to_inference_data(KEY, 4000)
+        # The export keeps az.loo from a robust fit. This undoes that, to show why.
+        by_row = data["log_likelihood"]["y"]
+        by_row = by_row.rename({by_row.dims[0]: "chain"})
+        data["log_likelihood"] = by_row.to_dataset()
+        ours, plain = whole.loo(KEY), az.loo(data)
     ours, plain = (each.elpd if hasattr(each, "elpd") else each.elpd_loo for each in (ours, plain))
     return {
         "largest effect": np.abs(effects).max(),

@@ -9,20 +9,7 @@ def to_arviz(groups: dict[str, Any], attrs: dict[str, Any] | None = None) -> Any
     import xarray as xr
 
     attrs = {"inference_library": "numpyro_gvi", **(attrs or {})}
-    tree = xr.DataTree.from_dict(
-        {name: _without_slashes(group).assign_attrs(attrs) for name, group in groups.items()}
-    )
+    tree = xr.DataTree.from_dict({name: group.assign_attrs(attrs) for name, group in groups.items()})
     data = az.from_datatree(tree) if hasattr(az, "from_datatree") else tree
     data.attrs = attrs
-    if "warning" in getattr(groups.get("log_likelihood"), "attrs", ()):
-        from numpyro_gvi.reporting.guards import GuardedData
-
-        data.__class__ = GuardedData
     return data
-
-
-def _without_slashes(group: Any) -> Any:
-    """A scope's or a module's ``a/b`` becomes ``a.b``, as trees and netCDF read a slash as a path."""
-    return group.rename(
-        {name: name.replace("/", ".") for name in (*group.variables, *group.dims) if "/" in name}
-    )

@@ -12,7 +12,7 @@ from jax import Array
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import stream, streams
-from numpyro_gvi.reporting.labels import relabelled, storable
+from numpyro_gvi.reporting.labels import OTHER_CHAIN, ExportNames, relabelled, storable
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_terms import follows_bayes_rule
@@ -28,10 +28,7 @@ Groups = dict[str, dict[str, Any]]
 #: The groups that have draws; the last three for each row.
 DRAWN = ("posterior", "prior", "posterior_predictive", "log_likelihood", "pointwise_loss")
 MOST_BYTES = 8 * 2**30
-_PLAIN_LOO_IS_WRONG = (
-    "az.loo, az.waic and az.compare assume Bayes' rule, and are wrong for this posterior's draws. "
-    "Give az.compare the result of GVI.fit(...).loo(rng_key) instead."
-)
+_PLAIN_LOO_IS_WRONG = "NotBayesRule: az.loo and az.waic are wrong for these draws. Use posterior.loo(rng_key)"
 
 
 def site_values(layout: Layout, run: ModelRun) -> dict[str, Array]:
@@ -104,19 +101,16 @@ class Dimensions:
         unknown = [name for name in dims or {} if name not in site_axes]
         if unknown:
             raise GVIError(f"dims names {unknown}, but the sites are {list(site_axes)}.")
-        self.names = {}
+        self.names, self.exported = {}, ExportNames(site_axes)
         for name, axes in site_axes.items():
             given = list((dims or {}).get(name, ()))
             if len(given) > len(axes):
                 raise GVIError(f"dims gives {name!r} the axes {given}, but it has only {len(axes)}.")
-            # A plate may not share its name with a variable or with ArviZ's own dimensions.
-            taken = {*site_axes, "chain", "draw"}
-            own = [
-                f"{name}_dim_{i}" if axis is None else axis + "_dim" * (axis in taken)
-                for i, axis in enumerate(axes)
+            self.names[name] = [
+                self.exported.axis(f"{name}_dim_{i}" if axis is None else axis)
+                for i, axis in enumerate([*axes[: len(axes) - len(given)], *given])
             ]
-            self.names[name] = own[: len(own) - len(given)] + given
-        self._given = {name: np.asarray(values) for name, values in (coords or {}).items()}
+        self._given = {self.exported.axes.get(k, k): np.asarray(own) for k, own in (coords or {}).items()}
         self.coords = {self.names[name][0]: index for name, index in indices.items() if index is not None}
         self.coords |= self._given
 
@@ -130,7 +124,15 @@ class Dimensions:
         ordered = [name for name in self.names if name in arrays]
         variables = {k: ((*leading, *self.names[k])[: arrays[k].ndim], arrays[k]) for k in ordered}
         variables |= {k: (leading, total) for k, total in arrays.items() if k not in self.names}
-        dataset = xr.Dataset(variables)
+        sizes: dict[str, int] = {}
+        for name, (axes, values) in variables.items():
+            for axis, size in zip(axes, values.shape, strict=True):
+                if sizes.setdefault(axis, size) != size or axes.count(axis) > 1:
+                    raise GVIError(
+                        f"{axis!r} names two axes of {name!r}, or axes of different sizes. Give each its own "
+                        "name, as a plate or with dims."
+                    )
+        dataset = xr.Dataset({self.exported.site(name): own for name, own in variables.items()})
         for name, size in dataset.sizes.items():
             if len(self.coords.get(name, range(size))) != size:
                 raise GVIError(
@@ -166,8 +168,10 @@ def datasets(
 ) -> dict[str, Any]:
     groups = {name: dimensions.dataset(arrays, ("chain", "draw")) for name, arrays in drawn.items() if arrays}
     if "log_likelihood" in groups and not follows_bayes_rule(fitted):
-        # It is given when ArviZ does so, and stays with a saved file.
-        groups["log_likelihood"].attrs["warning"] = _PLAIN_LOO_IS_WRONG
+        # ArviZ cannot reweight draws that have no `chain`. Before it finds that out it refuses a second
+        # variable, and quotes its name. Both hold after netCDF.
+        renamed = groups["log_likelihood"].rename(chain=OTHER_CHAIN)
+        groups["log_likelihood"] = renamed.assign({_PLAIN_LOO_IS_WRONG: 0.0})
     if with_data and (observed := _observed_data(fitted)):
         groups["observed_data"] = dimensions.dataset(observed)
     if rows:
@@ -188,7 +192,7 @@ def check_group(check: Check) -> dict[str, Any]:
 def group_weights_dataset(levels: dict[str, tuple[np.ndarray, Any]]) -> Any:
     import xarray as xr
 
-    weights = {f"{name}_weight": (name, own) for name, (own, _) in levels.items()}
-    return xr.Dataset(
-        weights, {name: (name, *storable(np.asarray(own))) for name, (_, own) in levels.items()}
-    )
+    names = ExportNames(f"{name}_weight" for name in levels)
+    weights = {names.site(f"{name}_weight"): (names.axis(name), own) for name, (own, _) in levels.items()}
+    labels = {names.axis(name): storable(np.asarray(own)) for name, (_, own) in levels.items()}
+    return xr.Dataset(weights, {axis: (axis, *own) for axis, own in labels.items()})

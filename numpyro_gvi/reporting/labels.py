@@ -1,5 +1,6 @@
 """The user's labels for a fit's rows and elements."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,36 @@ import numpy as np
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.result.row_weights import SiteRows
 from numpyro_gvi.tracing.row_names import Columns, index_for, label_text
+
+#: In place of ``chain``, in a log-likelihood by which the draws must not be reweighted.
+OTHER_CHAIN = "generalized_chain"
+
+
+class ExportNames:
+    """A name of its own for each site and axis. xarray has one set of names, and reads a slash as a path."""
+
+    def __init__(self, sites: Iterable[str]) -> None:
+        self._taken = {"chain", "draw", OTHER_CHAIN}
+        self._sites: dict[str, str] = {}
+        self.axes: dict[str, str] = {}
+        # Names that need no change come first, and so keep theirs.
+        for name in sorted(sites, key=lambda name: "/" in name or name in self._taken):
+            self.site(name)
+
+    def _name(self, known: dict[str, str], wanted: str, suffix: str) -> str:
+        if wanted not in known:
+            name = wanted.replace("/", ".")
+            while name in self._taken:
+                name += suffix
+            known[wanted] = name
+            self._taken.add(name)
+        return known[wanted]
+
+    def site(self, name: str) -> str:
+        return self._name(self._sites, name, "_")
+
+    def axis(self, name: str) -> str:
+        return self._name(self.axes, name, "_dim")
 
 
 def row_index(rows: SiteRows, columns: Columns) -> np.ndarray | None:

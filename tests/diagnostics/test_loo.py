@@ -1,6 +1,7 @@
 """Leave-one-out against exact refits, on either generation of ArviZ."""
 
 import pickle
+import re
 
 import arviz as az
 import numpy as np
@@ -22,7 +23,6 @@ from numpyro_gvi import (
     KSDLoss,
     LogLoss,
     Renyi,
-    findings,
 )
 from tests.diagnostics.cases import CLEAN, DIRTY, PRIOR_SD, ROWS, conjugate, estimate, location
 from tests.models import KEY, design, fit, regression
@@ -32,6 +32,15 @@ GRID = np.linspace(-3, 3, 3001)[:, None]
 
 def by_row(result):
     return result.loo_i if hasattr(result, "loo_i") else result.elpd_i
+
+
+def first_cause(fn, *args, **kwargs):
+    with pytest.raises((ValueError, TypeError, KeyError, AttributeError)) as refusal:
+        fn(*args, **kwargs)
+    error = refusal.value
+    while error.__cause__:
+        error = error.__cause__
+    return error
 
 
 def normal_scores(y, moments):
@@ -69,18 +78,21 @@ def test_bayes_gets_the_conjugate_answer_and_arvizs_own(bayes):
     )
 
 
-def test_a_robust_fit_agrees_with_exact_refits_where_plain_loo_does_not(robust, left_out):
+def test_a_robust_fit_agrees_with_exact_refits(robust, left_out):
     wanted = logsumexp(stats.norm.logpdf(DIRTY, GRID), 0, left_out)
     np.testing.assert_allclose(by_row(robust.loo(KEY)), wanted, rtol=0.005)
-    # Nothing that is right warns.
-    data = pickle.loads(pickle.dumps(robust.to_inference_data(KEY, 4000)))
-    assert data.log_likelihood["y"].size == 4000 * ROWS and len(az.summary(data, kind="stats")) == 1
-    with pytest.warns(findings.NotBayesRule, match=r"az\.loo.* wrong .*\.loo\(rng_key\)") as heard:
-        plain = az.loo(data, pointwise=True)
-    assert heard[0].filename == __file__ and ".loo(rng_key)" in data["log_likelihood"].attrs["warning"]
-    assert by_row(plain).sum() < wanted.sum() - 5
-    with pytest.warns(findings.NotBayesRule):
-        az.compare({"one": data, "other": data})
+
+
+def test_arvizs_own_criteria_fail_on_a_robust_fit_after_netcdf_too(robust, tmp_path):
+    data = robust.to_inference_data(KEY, 100)
+    data.to_netcdf(tmp_path / "fit.nc", engine="h5netcdf")
+    for each in (data, pickle.loads(pickle.dumps(data)), az.from_netcdf(tmp_path / "fit.nc")):
+        wanted = stats.norm.logpdf(DIRTY, each["posterior"]["mu"].values[..., None])
+        np.testing.assert_allclose(each["log_likelihood"]["y"], wanted, rtol=1e-5)
+        assert len(az.summary(each, kind="stats")) == 1
+        for criterion in (az.loo, getattr(az, "waic", az.loo), lambda d, **k: az.compare({1: d, 2: d}, **k)):
+            assert "Use posterior.loo" in str(first_cause(criterion, each))
+            assert "'chain'" in str(first_cause(criterion, each, var_name="y"))
 
 
 def test_the_robust_score_is_a_beta_loss_in_the_datas_unit(robust, left_out):
@@ -101,10 +113,13 @@ def test_outliers_decide_the_log_score_but_not_the_robust_one(bayes, robust):
 
 def test_results_under_different_scores_are_not_ranked_together(bayes, robust):
     scored, data = robust.loo(KEY, score="robust"), bayes.to_inference_data(KEY, 4000)
-    for other in (bayes.loo(KEY), az.loo(data, pointwise=True), data):
-        with pytest.raises(GVIError) as refusal:
-            az.compare({"other": other, "scored": scored})
-        assert "{'other': 'log', 'scored': 'robust'}" in str(refusal.value.__cause__ or refusal.value)
+    others = bayes.loo(KEY), bayes.loo(KEY, score=BetaLoss(0.3)), az.loo(data, pointwise=True), data
+    for own in (scored, pickle.loads(pickle.dumps(scored))):
+        for other in others:
+            for results in ({"other": other, "own": own}, {"own": own, "other": other}):
+                assert re.search(
+                    "(cannot be ranked|incompatible).*robust", str(first_cause(az.compare, results))
+                )
     assert len(az.compare({"ours": bayes.loo(KEY), "theirs": az.loo(data, pointwise=True)})) == 2
 
 
