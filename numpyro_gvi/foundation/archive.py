@@ -3,10 +3,14 @@
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +86,21 @@ def _decoded(value: Any, arrays: list[np.ndarray]) -> Any:
     return value
 
 
+def _share_as(target: Path, draft: Path) -> None:
+    """Give the draft the target's owners and permissions. A group that it cannot have gets none."""
+    wanted = target.stat()
+    if hasattr(os, "chown"):
+        for owners in ((-1, wanted.st_gid), (wanted.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(draft, *owners)
+    # Some file systems have no permissions to set.
+    with suppress(OSError):
+        if draft.stat().st_gid == wanted.st_gid:
+            shutil.copystat(target, draft)
+        else:
+            draft.chmod(wanted.st_mode & 0o707)
+
+
 def write_archive(
     path: PathLike, kind: str, content: dict[str, Any], if_held: Callable[[OSError], None] | None = None
 ) -> None:
@@ -91,9 +110,16 @@ def write_archive(
     """
     arrays: list[np.ndarray] = []
     index = {"format": "numpyro_gvi", "kind": kind, "version": VERSION, "content": _encoded(content, arrays)}
-    draft = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+    target = Path(os.path.realpath(path))
+    draft, exists = target.with_name(f".{uuid.uuid4().hex}.partial"), target.exists()
+    if exists and not target.is_file() and not target.is_dir():
+        raise GVIError(f"Cannot write {os.fspath(path)!r}: it is a device or a pipe, not a file.")
     try:
-        with draft.open("xb") as file:
+        # Whoever opens the draft keeps it open, so it is ours alone until it has the target's group.
+        mode = target.stat().st_mode & 0o600 if exists else 0o666
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+            if exists:
+                _share_as(target, draft)
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr(_INDEX, json.dumps(index | {"arrays": len(arrays)}))
                 for number, array in enumerate(arrays):
@@ -102,7 +128,7 @@ def write_archive(
             file.flush()
             os.fsync(file.fileno())
         try:
-            draft.replace(path)
+            draft.replace(target)
         except OSError as error:
             if if_held is None:
                 raise
@@ -128,6 +154,9 @@ def _read(archive: zipfile.ZipFile, size: int, kind: str) -> dict[str, Any]:
     claimed = sum(member.file_size for member in archive.infolist())
     if claimed > size:
         raise GVIError(f"it claims to hold {claimed:,} bytes in {size:,}, but ours are never compressed.")
+    # A damaged header can end an array early, and a member's checksum is tested only at its end.
+    if damaged := archive.testzip():
+        raise zipfile.BadZipFile(f"{damaged} fails its checksum")
     index = json.loads(archive.read(_INDEX)) if _INDEX in archive.namelist() else None
     if not isinstance(index, dict) or index.get("format") != "numpyro_gvi":
         raise GVIError("numpyro_gvi did not write it.")
@@ -152,6 +181,7 @@ def read_archive(path: PathLike, kind: str) -> dict[str, Any]:
             raise GVIError(f"{refusal} {error}") from None
         except (
             zipfile.BadZipFile,
+            zlib.error,
             EOFError,
             OSError,
             LookupError,
