@@ -37,8 +37,8 @@ class Predictor:
         self._source, self._names = source, names
 
     def _serving(self, args: Any, kwargs: dict[str, Any]) -> Serving:
-        trained, kwargs = self._source.trained(args, kwargs)
-        return serve(trained, args, kwargs, self._names)
+        trained, call = self._source.trained(args, kwargs)
+        return serve(trained, *call, self._names)
 
     def predict(self, rng_key: Array, *args: Any, num_samples: int = 1000, **kwargs: Any) -> dict[str, Array]:
         """As `Posterior.predict`. The result also has the latents that were drawn afresh."""

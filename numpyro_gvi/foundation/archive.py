@@ -20,7 +20,7 @@ import numpy as np
 
 from numpyro_gvi.errors import GVIError
 
-VERSION = 2
+VERSION = 3
 _INDEX = "index.json"
 
 PathLike = str | os.PathLike[str]

@@ -26,6 +26,7 @@ from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import hand_written, set_up
 from numpyro_gvi.tracing.closures import refresh_closures
 from numpyro_gvi.tracing.data_checks import check_data, check_integers
+from numpyro_gvi.tracing.headers import Headers, headers_of
 from numpyro_gvi.tracing.model import BoundModel, first_reading
 from numpyro_gvi.tracing.program import Program
 from numpyro_gvi.tracing.row_names import Columns, row_labels
@@ -45,6 +46,7 @@ class Problem:
     stream: Stream | None
     #: The user's pandas and xarray columns, which label the rows.
     columns: list[tuple[np.ndarray, np.ndarray]]
+    headers: Headers
 
     @property
     def objective(self) -> Objective:
@@ -80,7 +82,8 @@ def bind(
     is_small = layout.size <= _SMALL_MODEL and layout.size * layout.rows <= _SMALL_PRODUCT
     particles = request.particles or (8 if is_small else 2)
     stepper = Stepper(program, request.elbo, request.optim, particles, request.forward_mode)
-    return Problem(request, stepper, data, stream, row_labels(args, kwargs))
+    headers = headers_of(args, kwargs) + (stream.headers if stream else [])
+    return Problem(request, stepper, data, stream, row_labels(args, kwargs), headers)
 
 
 def bind_program(

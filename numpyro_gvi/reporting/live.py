@@ -33,6 +33,7 @@ from numpyro_gvi.result.site_draws import draw_sites
 from numpyro_gvi.start.search import start_method
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.contamination import sound
+from numpyro_gvi.tracing.headers import Call, aligned
 from numpyro_gvi.tracing.model import BoundModel, bind_model
 
 
@@ -87,8 +88,12 @@ class Live:
     def sample(self, rng_key: Array, count: int) -> dict[str, Array]:
         return draw_sites(self.result.fitted, rng_key, count, False)
 
+    def _call(self, args: Any, kwargs: dict[str, Any]) -> Call:
+        model, headers = self.result.fitted.program.model.fn, self.result.problem.headers
+        return aligned(model, headers, args, kwargs | self._request.static_kwargs)
+
     def bound_model(self, args: Any, kwargs: dict[str, Any]) -> tuple[BoundModel, Data]:
-        return bind_model(self.result.fitted.program.model.fn, args, kwargs | self._request.static_kwargs)
+        return bind_model(self.result.fitted.program.model.fn, *self._call(args, kwargs))
 
     @property
     def guide(self) -> Any:
@@ -108,8 +113,8 @@ class Live:
     def choices(self) -> Result:
         return self.result
 
-    def trained(self, args: Any, kwargs: dict[str, Any]) -> tuple[Trained, dict[str, Any]]:
-        """What serves these arguments, and all of their keywords."""
+    def trained(self, args: Any, kwargs: dict[str, Any]) -> tuple[Trained, Call]:
+        """What serves these arguments, and the model's whole call."""
         fitted, model = self.result.fitted, self.result.fitted.program.model
         trained = Trained(
             sound(model.fn),
@@ -118,7 +123,7 @@ class Live:
             (model.template, fitted.data),
             (model, fitted.data) if self.has_data else None,
         )
-        return trained, kwargs | self._request.static_kwargs
+        return trained, self._call(args, kwargs)
 
     def observation_weights(self) -> dict[str, np.ndarray]:
         return {name: site.weights.copy() for name, site in self.with_data().result.rows.items()}

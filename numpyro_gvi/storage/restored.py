@@ -26,11 +26,12 @@ from numpyro_gvi.result.serving import Trained
 from numpyro_gvi.result.site_draws import draw_sites
 from numpyro_gvi.storage.likeness import check_likeness
 from numpyro_gvi.storage.loss_record import SavedChoices
-from numpyro_gvi.storage.outline import bind_outline, families, in_structure, probe
+from numpyro_gvi.storage.outline import bind_outline, families, filled, in_structure, probe
 from numpyro_gvi.storage.snapshot import guide_kind
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import autoguides_in
 from numpyro_gvi.tracing.contamination import sound, tolerant
+from numpyro_gvi.tracing.headers import Call, Headers, aligned, headers_of
 from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.program import Params, Program
 
@@ -189,21 +190,29 @@ class Restored:
             value = jnp.asarray(self._record["draws"][name])[chosen]
             numpyro.sample(name, dist.Delta(value, event_dim=value.ndim))
 
-    def trained(self, args: Any, kwargs: dict[str, Any]) -> tuple[Trained, dict[str, Any]]:
+    @cached_property
+    def _headers(self) -> Headers:
+        if "headers" in self.content:
+            return self.content["headers"]
+        # Before version 3, only the outline of a frame that reached the model as one has its names.
+        outline = self._record["outline"] or self._record.get("likeness", {}).get("outline")
+        return headers_of(*filled(outline, np.ones)) if outline else []
+
+    def trained(self, args: Any, kwargs: dict[str, Any]) -> tuple[Trained, Call]:
         missing = [name for name in self._record["omitted_kwargs"] if name not in kwargs]
         if missing:
             raise GVIError(f"GVI was given {missing}, which a file does not hold. Pass them to predict.")
-        kwargs = kwargs | self._record["static_kwargs"]
+        args, kwargs = aligned(self._model, self._headers, args, kwargs | self._record["static_kwargs"])
         self._check_sites(bind_model(self._model, args, kwargs)[0])
         if any(isinstance(leaf, Leaves) for leaf in jax.tree.leaves(self.values)):
             self._conform(
                 bind_program(self._model, self._guide, None, fixed_key(), args, kwargs, blind=True)[0]
             )
         if self._fitted is None:
-            return Trained(sound(self._model), self.guide, self.values, None), kwargs
+            return Trained(sound(self._model), self.guide, self.values, None), (args, kwargs)
         program = self._fitted.program
         own = program.model.template, self._fitted.data
-        return Trained(sound(self._model), program.guide, self.values, own), kwargs
+        return Trained(sound(self._model), program.guide, self.values, own), (args, kwargs)
 
     @property
     def guide(self) -> Any:

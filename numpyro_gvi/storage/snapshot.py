@@ -36,6 +36,7 @@ def content_of(live: Live) -> dict[str, Any]:
     record = _record_of(live.result.fitted, request.guide, request.static_kwargs)
     return {
         "record": record,
+        "headers": live.result.problem.headers,
         "status": live.status,
         "notes": list(map(str, live.notes)),
         "codes": [getattr(note, "code", None) for note in live.notes],

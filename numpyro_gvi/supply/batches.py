@@ -12,6 +12,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.tracing.arguments import Data, as_array
+from numpyro_gvi.tracing.headers import headers_of
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,10 @@ class Stream:
                 f"{[np.shape(leaf) for leaf in leaves]}. Pass other arguments to fit, after the Batches."
             )
         kinds = [(array.shape[1:], array.dtype.kind) for array in arrays]
+        headers = headers_of(*_call_of(item))
         if self._structure is None:
-            self._structure, self._kinds = structure, kinds
-        if (structure, kinds) != (self._structure, self._kinds):
+            self._structure, self._kinds, self.headers = structure, kinds, headers
+        if (structure, kinds, headers) != (self._structure, self._kinds, self.headers):
             raise GVIError(
                 f"Batch {number} differs from the first in its arguments, its columns or its dtypes: it has "
                 f"{[f'{array.dtype}{list(array.shape)}' for array in arrays]}."

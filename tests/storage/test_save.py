@@ -341,7 +341,7 @@ def flipped(file):
         (lambda file: b"", "truncated"),
         (lambda file: file.read_bytes()[:-100], "truncated"),
         (flipped, "damaged"),
-        (with_index(version=3), "version 3.*Upgrade"),
+        (with_index(version=4), "version 4.*Upgrade"),
         (with_index(format="other"), "did not write it"),
         (with_index(kind="checkpoint"), "holds a checkpoint"),
         (header(descr="<f4", shape=(10**13,)), "larger than the file"),
