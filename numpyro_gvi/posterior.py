@@ -409,7 +409,7 @@ class Posterior:
         return to_arviz(exported(source, key, number, coords, dims, groups), attrs)
 
     def save(self, path: PathLike) -> None:
-        """Write one file, atomically, with no pickle and none of the model's array arguments."""
+        """Write one file, atomically, with no pickle and none of the rows' values or labels."""
         source = self._source
         write_archive(path, "posterior", content_of(source) if isinstance(source, Live) else source.content)
 

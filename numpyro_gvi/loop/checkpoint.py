@@ -39,7 +39,8 @@ class Checkpoint:
         self._identity = {
             "loss or divergence": f"{objective.loss_text}, {objective.divergence!r}",
             "key": np.asarray(jax.random.key_data(key)).tolist(),
-            "data set": bytes(digest("", arrays)).hex(),  # type: ignore[call-overload]
+            # A longer hash would confirm a guess at the data.
+            "data set": bytes(digest("", arrays)).hex()[:4],  # type: ignore[call-overload]
         }
         # No text identifies a function from one process to the next, but its first steps do.
         self._step = lambda state: update(stepper, state, objective, data, True)
@@ -55,6 +56,7 @@ class Checkpoint:
         # Version 1 wrote a calibrated loss in another way.
         own = saved["identity"]["loss or divergence"]
         saved["identity"]["loss or divergence"] = re.sub(r"=([^=]+) \* 'auto'\)", r"='auto') times \1", own)
+        saved["identity"]["data set"] = saved["identity"]["data set"][:4]
         changed = [what for what, value in self._identity.items() if saved["identity"][what] != value]
         began_alike = np.allclose(saved["first_losses"], self._first_losses, 1e-4, 1e-4, equal_nan=True)
         # Version 1 searched for its start in another way, so only where it ended can tell its fit.

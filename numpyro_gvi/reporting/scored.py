@@ -22,7 +22,7 @@ def _refuse(*scores: str) -> NoReturn:
     raise GVIError(f"Results under different scores cannot be ranked: {scores}. Give each loo one score.")
 
 
-class _Scale(str):
+class _ScoredScale(str):
     """It reads ``"log"``, as ArviZ 0.x takes no scale of our own."""
 
     score: str
@@ -36,7 +36,7 @@ class _Scale(str):
         _refuse(self.score, "log")
 
 
-class _Kind(str):
+class _ScoredKind(str):
     def __eq__(self, other: object) -> bool:
         # ArviZ asks this before it gives an export the log score.
         return _refuse(self, "log") if str(other) == "lfo_cv" else super().__eq__(other)
@@ -47,13 +47,13 @@ class _Kind(str):
 def scale_for(score: str) -> str:
     if score == "log" or not IS_FIRST_GENERATION:
         return "log"
-    scale = _Scale("log")
+    scale = _ScoredScale("log")
     scale.score = score
     return scale
 
 
 def kind_for(score: str) -> str:
-    return "loo" if score == "log" else _Kind(f"loo by the score {score}")
+    return "loo" if score == "log" else _ScoredKind(f"loo by the score {score}")
 
 
 class ScoredElpd(_Elpd):

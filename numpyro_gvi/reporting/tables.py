@@ -16,23 +16,25 @@ _MOST_NUMBERS = 20_000_000
 
 
 def summary_table(fitted: Fitted) -> Any:
-    import pandas as pd
-
     shapes = jax.eval_shape(lambda fitted: draw_sites(fitted, fixed_key(), 1, False), fitted)
     size = sum(math.prod(leaf.shape) for leaf in shapes.values())
     count = int(np.clip(_MOST_NUMBERS // max(size, 1) // 100 * 100, 100, _MOST_DRAWS))
     draws = jax.device_get(draw_sites(fitted, fixed_key(), count, True))
     names = [name for name in (*fitted.layout.latents, *fitted.layout.deterministic) if name in draws]
+    return table_of_draws(draws, names, count)
+
+
+def table_of_draws(draws: dict[str, np.ndarray], names: list[str], count: int) -> Any:
+    import pandas as pd
+
     values = np.hstack([np.zeros((count, 0)), *(draws[name].reshape(count, -1) for name in names)])
     low, high = np.quantile(values, [0.05, 0.95], 0)
     index = [label for name in names for label in element_labels(name, draws[name].shape[1:])]
     return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), "5%": low, "95%": high}, index)
 
 
-def table_of_sites(summary: Any, sites: list[str]) -> dict[str, Any]:
-    """These sites' rows of a summary, as the arguments of a data frame."""
-    kept = summary[[label in sites or label.rpartition("[")[0] in sites for label in summary.index]]
-    return {"data": kept.to_numpy(), "index": list(kept.index), "columns": list(summary.columns)}
+def rows_of_sites(summary: Any, sites: list[str]) -> Any:
+    return summary.loc[[label in sites or label.rpartition("[")[0] in sites for label in summary.index]]
 
 
 def shares_table(result: Result) -> Any:

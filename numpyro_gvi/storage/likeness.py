@@ -1,14 +1,16 @@
 """Telling whether a model is the one that was saved, by its densities on arguments that are made up.
 
-Its jaxpr would differ from one JAX to the next, and its source with every harmless edit.
+Its jaxpr would differ from one JAX to the next, and its source with every harmless edit. A model may also
+read data from outside its arguments, which its densities would give back. So a trial keeps one rounded sum.
 """
 
 import ast
 import hashlib
 import inspect
+import math
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from typing import Any
@@ -23,7 +25,7 @@ from numpyro_gvi.errors import GVIError, attempt, warn
 from numpyro_gvi.findings import UncheckedModel
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
-from numpyro_gvi.storage.outline import Outline, filled, in_structure, outline_of
+from numpyro_gvi.storage.outline import Outline, filled, structured
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.model_run import is_latent
@@ -33,7 +35,7 @@ from numpyro_gvi.tracing.program import Params
 # support, and the second tells x from abs(x).
 _TRIALS = (((0.05, 0.95), 2), ((-3.0, 9.0), 5))
 _MOST_ROWS = 64
-# Two densities agree to this. One is kept only if a tenth of it covers a nudge of ten float32 roundings.
+# Two sums agree to this. A site counts only if a tenth of it covers a nudge of ten float32 roundings.
 _TOLERANCE, _NUDGE = 1e-3, 1e-6
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -59,8 +61,16 @@ def _some_value(site: dict[str, Any]) -> Array | None:
     return values[(1 + np.arange(np.prod(shape, dtype=int)).reshape(shape)) % len(values)]
 
 
-@sized_jit(0)
-def _densities(model: BoundModel, data: Data, params: Params, nudge: Array) -> dict[str, Array]:
+def _sorted_rows(value: Array, event_dim: int) -> Array:
+    """So that nothing tells which row had which value."""
+    if not value.size:
+        return value
+    rows = value.reshape(math.prod(value.shape[: value.ndim - event_dim]), -1)
+    return rows[jnp.argsort(rows[:, 0])].reshape(value.shape)
+
+
+@sized_jit(0, 1)
+def _densities(model: BoundModel, sorts: bool, data: Data, params: Params, nudge: Array) -> dict[str, Array]:
     layout, found = model.layout, {}
     data = tuple(x * (1 + nudge) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x for x in data)
     point = layout.unpack(0.5 * jnp.sin(1.0 + jnp.arange(layout.size)) + nudge)
@@ -69,9 +79,11 @@ def _densities(model: BoundModel, data: Data, params: Params, nudge: Array) -> d
         data, params, fixed_key(), unconstrained=point, rows=rows, others=_some_value, sum_discrete=False
     )
     for name in (*layout.latents, *layout.discrete, *layout.observed):
-        site = run.sites[name]
+        site, value = run.sites[name], jnp.asarray(run.sites[name]["value"])
+        if sorts and name in layout.observed:
+            value = _sorted_rows(value, site["fn"].event_dim)
         try:
-            values = jnp.ravel(site["fn"].log_prob(jnp.asarray(site["value"])))
+            values = jnp.ravel(site["fn"].log_prob(value))
         except NotImplementedError:  # A simulator is known by its parameters.
             values = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, jax.tree.leaves(site["fn"]))])
         found[name] = values[
@@ -81,18 +93,19 @@ def _densities(model: BoundModel, data: Data, params: Params, nudge: Array) -> d
 
 
 def _on_trial(
-    model: Callable[..., Any], outline: Outline, params: Params, trial: int, *nudges: float
+    model: Callable[..., Any],
+    outline: Outline,
+    params: Params,
+    trial: int,
+    *nudges: float,
+    sorts: bool = True,
 ) -> list[dict[str, np.ndarray]]:
     places = count()
     args, kwargs = filled(outline, lambda *array: _made_up(trial, next(places), *array))
     with numpyro.validation_enabled(False), warnings.catch_warnings(action="ignore"):
         bound, data = bind_model(model, args, kwargs)
-        # A module's parameters have classes that the file cannot hold, and that only the model knows.
-        shapes = jax.eval_shape(
-            lambda data: bound.run(data, {}, fixed_key(), sum_discrete=False).values("param", "mutable"), data
-        )
-        params = {name: in_structure(params[name], like, name) for name, like in shapes.items()}
-        return jax.device_get([_densities(bound, data, params, np.float32(nudge)) for nudge in nudges])
+        params = structured(bound, data, params)
+        return jax.device_get([_densities(bound, sorts, data, params, np.float32(nudge)) for nudge in nudges])
 
 
 def _source_hash(model: Any) -> str | None:
@@ -107,51 +120,78 @@ def _source_hash(model: Any) -> str | None:
     return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()
 
 
-def likeness_of(model: Callable[..., Any], call: Any, params: Params) -> dict[str, Any]:
-    """What a file keeps. A trial is None if the model fails on it, in any way of its own."""
-    outline = attempt(partial(outline_of, call))
+def _total(densities: dict[str, np.ndarray], sites: list[str]) -> tuple[float, int]:
+    """The sum of these sites' means, on a scale where no row swamps the rest; and how many were finite."""
+    finite = [densities[name][np.isfinite(densities[name])].astype(float) for name in sites]
+    return float(sum(np.arcsinh(own).mean() for own in finite if own.size)), sum(map(len, finite))
 
-    def steady(trial: int) -> dict[str, np.ndarray] | None:
-        found = (
-            outline
-            if isinstance(outline, Exception)
-            else attempt(partial(_on_trial, model, outline, params, trial, 0, _NUDGE))
-        )
-        if isinstance(found, Exception):
+
+def likeness_of(model: Callable[..., Any], outline: Outline | None, params: Params) -> dict[str, Any]:
+    """What a file keeps. A trial is None if the model fails on it, in any way of its own."""
+
+    def summed(trial: int) -> dict[str, Any] | None:
+        found = outline and attempt(partial(_on_trial, model, outline, params, trial, 0, _NUDGE))
+        if not found or isinstance(found, Exception):
             return None
         first, nudged = found
-        return {
-            k: np.where(np.isclose(v, nudged[k], *(_TOLERANCE / 10,) * 2), v, np.nan)
-            for k, v in first.items()
-        }
+        steady = [
+            name
+            for name, values in first.items()
+            if (np.isfinite(values).any() or not values.size)
+            and np.allclose(_total(first, [name]), _total(nudged, [name]), 0, _TOLERANCE / 10)
+        ]
+        total, finite = _total(first, steady)
+        sizes = {name: len(values) for name, values in first.items()}
+        return {"sizes": sizes, "sites": steady, "finite": finite, "sum": round(total, 3)}
 
-    trials = [steady(trial) for trial in range(len(_TRIALS))]
-    return {"outline": outline if any(trials) else None, "trials": trials, "source": _source_hash(model)}
+    sums = [summed(trial) for trial in range(len(_TRIALS))]
+    return {"outline": outline if any(sums) else None, "sums": sums, "source": _source_hash(model)}
+
+
+def _by_sum(wanted: dict[str, Any], found: dict[str, np.ndarray], refusal: str) -> list[str]:
+    """The sites that were compared."""
+    for name, size in wanted["sizes"].items():
+        if len(found[name]) != size:
+            raise GVIError(f"{refusal} {name!r} has another shape.")
+    total, finite = _total(found, wanted["sites"])
+    # Floats of another width overflow elsewhere.
+    if finite != wanted["finite"]:
+        return []
+    # Half of the tolerance is added for the rounding.
+    if abs(total - wanted["sum"]) > 1.5 * _TOLERANCE:
+        raise GVIError(f"{refusal} one of its distributions has other parameters, or it reads other data.")
+    return wanted["sites"]
+
+
+def _by_row(wanted: dict[str, np.ndarray], found: dict[str, np.ndarray], refusal: str) -> Iterator[str]:
+    """The same, for a file of version 2."""
+    for name, values in found.items():
+        known = (
+            np.isfinite(wanted[name]) & np.isfinite(values) if values.shape == wanted[name].shape else None
+        )
+        if known is None or not np.allclose(values[known], wanted[name][known], _TOLERANCE, _TOLERANCE):
+            raise GVIError(f"{refusal} the distribution at {name!r} has other parameters.")
+        if known.any() or not known.size:
+            yield name
 
 
 def check_likeness(saved: dict[str, Any], model: Callable[..., Any], params: Params, refusal: str) -> None:
-    compared = set()
-    for trial, wanted in enumerate(saved["trials"]):
+    has_sums = "sums" in saved
+    sites: list[str] = []
+    compared: set[str] = set()
+    for trial, wanted in enumerate(saved["sums" if has_sums else "trials"]):
         if wanted is None:
             continue
-        found = attempt(partial(_on_trial, model, saved["outline"], params, trial, 0))
+        found = attempt(partial(_on_trial, model, saved["outline"], params, trial, 0, sorts=has_sums))
         if isinstance(found, Exception):
             raise GVIError(
                 f"{refusal} it fails on arguments like those of the fit, with {found!r}."
             ) from found
-        if set(found[0]) != set(wanted):
-            raise GVIError(f"{refusal} its sites are {list(found[0])}, not {list(wanted)}.")
-        for name, values in found[0].items():
-            known = (
-                np.isfinite(wanted[name]) & np.isfinite(values)
-                if values.shape == wanted[name].shape
-                else None
-            )
-            if known is None or not np.allclose(values[known], wanted[name][known], _TOLERANCE, _TOLERANCE):
-                raise GVIError(f"{refusal} the distribution at {name!r} has other parameters.")
-            compared |= {name} if known.any() or not known.size else set()
-    sites = {name for wanted in saved["trials"] for name in wanted or ()}
-    if (not sites or sites - compared) and _source_hash(model) != saved["source"]:
+        sites = list(wanted["sizes"] if has_sums else wanted)
+        if set(found[0]) != set(sites):
+            raise GVIError(f"{refusal} its sites are {list(found[0])}, not {sites}.")
+        compared.update((_by_sum if has_sums else _by_row)(wanted, found[0], refusal))
+    if (not sites or set(sites) - compared) and _source_hash(model) != saved["source"]:
         warn(
             UncheckedModel(
                 "The model's source is not what was saved, and without the data it cannot be compared with "

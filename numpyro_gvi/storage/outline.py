@@ -1,7 +1,8 @@
-"""A model's arguments with the arrays' values left out: enough to run most models for their latents."""
+"""A model's arguments with the data left out: enough to run most models for their latents."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,15 +20,17 @@ from numpyro_gvi.guides.laplace import WithSpread
 from numpyro_gvi.problem.binding import bind_program
 from numpyro_gvi.tracing.arguments import Data, as_array, is_foreign, is_number_list
 from numpyro_gvi.tracing.autoguides import laplace_in, unused_copy
+from numpyro_gvi.tracing.closures import words_in
 from numpyro_gvi.tracing.frames import ByColumn, is_table
-from numpyro_gvi.tracing.model_run import ModelRun
+from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.program import Params, Program
 from numpyro_gvi.tracing.wrappers import innermost
 
 # Loading fills the arrays with ones, so a file may not ask for more of them than this.
 _MOST_NUMBERS = 2**27
 
-#: ``["value", scalar]``, ``["array", shape, dtype]``, or a container's name and its outlined items.
+#: ``["value", scalar]``, ``["array", shape, dtype]``, ``["scalar", dtype]``, or a container's name and its
+#: outlined items.
 Outline = list[Any]
 
 
@@ -35,30 +38,81 @@ def is_scalar(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str | np.number | np.bool_)
 
 
-def _of_column(column: Any) -> Outline:
-    values = as_array(column)
-    return (
-        outline_of(values) if isinstance(values, np.ndarray) else ["text", ["array", [len(column)], "int64"]]
-    )
+def _is_single(value: Any) -> bool:
+    return is_scalar(value) or (isinstance(value, np.ndarray | jax.Array) and not value.ndim)
 
 
-def outline_of(value: Any) -> Outline:
+@dataclass(frozen=True)
+class _Outliner:
+    """It keeps a scalar only as a setting: an argument, or an entry that the model's code names.
+
+    Whatever else is in a container may be a row's value, and any other key a row's label.
+    """
+
+    words: Collection[str]
+    #: The lengths of the axes of the latents and parameters, and of the observed sites.
+    sizes: Collection[int]
+    rows: Collection[int]
+
+    def setting(self, value: Any) -> Outline:
+        if _is_single(value):
+            return ["value", value]
+        # Such as the widths of a network's layers, which the file shows anyway.
+        is_sizes = type(value) is tuple and all(type(item) is int and item in self.sizes for item in value)
+        if is_sizes and len(value) not in self.rows:
+            return ["tuple", [["value", item] for item in value]]
+        return self.data(value, self.setting)
+
+    def data(self, value: Any, named: Callable[[Any], Outline] | None = None) -> Outline:
+        if _is_single(value):
+            return self._items([value])[0]
+        if is_number_list(value):
+            value = as_array(value)
+        if isinstance(value, np.ndarray | jax.Array) and value.dtype.kind in "biuf":
+            return ["array", list(value.shape), value.dtype.name]
+        if (is_table(value) or isinstance(value, ByColumn)) and all(map(is_scalar, value.columns)):
+            return ["frame", ["dict", {name: self._column(value[name]) for name in value.columns}]]
+        if is_foreign(value) and np.ndim(value) == 1:
+            return ["series", self._column(value)]
+        if type(value) is dict and all(map(is_scalar, value)):
+            known = {key: (named or self.data)(item) for key, item in value.items() if key in self.words}
+            others = self._items([item for key, item in value.items() if key not in known])
+            is_text = any(isinstance(key, str) for key in value)
+            return ["dict", known | {f"#{at}" if is_text else at: own for at, own in enumerate(others)}]
+        if type(value) in (list, tuple):
+            return [type(value).__name__, self._items(list(value))]
+        raise GVIError(f"an argument is a {type(value).__name__}")
+
+    def _items(self, values: list[Any]) -> list[Outline]:
+        """The scalars share one type, as their own would tell a 0 from a 0.5."""
+        singles = [value for value in values if value is not None and _is_single(value)]
+        dtype = np.asarray(singles).dtype
+        single = (
+            ["value", None] if not singles else ["scalar", dtype.name if dtype.kind in "biuf" else "text"]
+        )
+        return [single if _is_single(value) else self.data(value) for value in values]
+
+    def _column(self, column: Any) -> Outline:
+        values = as_array(column)
+        return (
+            self.data(values)
+            if isinstance(values, np.ndarray)
+            else ["text", ["array", [len(column)], "int64"]]
+        )
+
+
+def outline_of(program: Program, data: Data) -> Outline:
     """Raises `GVIError` for an object that only a pickle could hold."""
-    if is_scalar(value) or (isinstance(value, np.ndarray | jax.Array) and not value.ndim):
-        return ["value", value]
-    if is_number_list(value):
-        value = as_array(value)
-    if isinstance(value, np.ndarray | jax.Array) and value.dtype.kind in "biuf":
-        return ["array", list(value.shape), value.dtype.name]
-    if (is_table(value) or isinstance(value, ByColumn)) and all(map(is_scalar, value.columns)):
-        return ["frame", ["dict", {name: _of_column(value[name]) for name in value.columns}]]
-    if is_foreign(value) and np.ndim(value) == 1:
-        return ["series", _of_column(value)]
-    if type(value) is dict and all(map(is_scalar, value)):
-        return ["dict", {key: outline_of(item) for key, item in value.items()}]
-    if type(value) in (list, tuple):
-        return [type(value).__name__, list(map(outline_of, value))]
-    raise GVIError(f"an argument is a {type(value).__name__}")
+    model, layout = program.model, program.layout
+    shapes = [own.shape for own in (*layout.latents.values(), *jax.tree.leaves(program.param_shapes))]
+    outliner = _Outliner(
+        {*words_in(model.fn), *words_in(program.guide)},
+        {size for shape in shapes for size in shape},
+        {len(layout.observed), *(size for name in layout.observed for size in layout.shapes.get(name, ()))},
+    )
+    args, kwargs = model.template.fill(data)
+    by_keyword = {name: outliner.setting(value) for name, value in kwargs.items()}
+    return ["tuple", [["tuple", list(map(outliner.setting, args))], ["dict", by_keyword]]]
 
 
 def filled(outline: Outline, fill: Callable[[tuple[int, ...], np.dtype], np.ndarray]) -> Any:
@@ -78,6 +132,10 @@ def filled(outline: Outline, fill: Callable[[tuple[int, ...], np.dtype], np.ndar
                 return fill(
                     tuple(shape), np.promote_types(dtype, jnp.result_type(float) if is_float else dtype)
                 )
+            case ["scalar", "text"]:
+                return str(of(["scalar", "int64"]))
+            case ["scalar", dtype]:
+                return of(["array", [], dtype]).item()
             case ["dict", items]:
                 return {key: of(item) for key, item in items.items()}
             case ["list", items]:
@@ -122,12 +180,42 @@ def bind_outline(
         return staged_program(program.model, data, values[STAGE])[0] if STAGE in values else program, data
 
 
-def families(run: ModelRun) -> dict[str, str]:
+def derived(
+    model: Callable[..., Any], outline: Outline, params: Params, latents: dict[str, Any], names: list[str]
+) -> dict[str, Array]:
+    """The deterministic sites of these names, at each draw of the latents, on arrays of ones."""
+    with numpyro.validation_enabled(False):
+        bound, data = bind_model(model, *filled(outline, np.ones))
+        params = structured(bound, data, params)
+
+        def at(values: dict[str, Array]) -> dict[str, Array]:
+            sites = bound.run(data, params, fixed_key(), values, sum_discrete=False).sites
+            return {name: jnp.asarray(sites[name]["value"]) for name in names if name in sites}
+
+        return jax.jit(jax.vmap(at))(latents)
+
+
+def structured(model: BoundModel, data: Data, params: Params) -> Params:
+    """The model's own parameters. A module's have classes that the file cannot hold, and only it knows."""
+    shapes = jax.eval_shape(
+        lambda data: model.run(data, {}, fixed_key(), sum_discrete=False).values("param", "mutable"), data
+    )
+    return {name: in_structure(params[name], like, name) for name, like in shapes.items()}
+
+
+def families(model: BoundModel) -> dict[str, str]:
     """The name of each sample site's distribution, whatever its parameterisation."""
-    names = {
-        k: type(innermost(site["fn"])).__name__ for k, site in run.sites.items() if site["type"] == "sample"
-    }
-    return {site: name.removesuffix("Probs").removesuffix("Logits") for site, name in names.items()}
+    names = {}
+
+    def run(data: Data) -> None:
+        for name, site in model.run(data, {}, fixed_key(), sum_discrete=False).sites.items():
+            if site["type"] == "sample":
+                names[name] = (
+                    type(innermost(site["fn"])).__name__.removesuffix("Probs").removesuffix("Logits")
+                )
+
+    jax.eval_shape(run, model.data_shapes)
+    return names
 
 
 @sized_jit(0)

@@ -19,14 +19,16 @@ from numpyro_gvi.guides.default import STAGE, DefaultGuide, as_users_see_it
 from numpyro_gvi.objective import GeneralizedELBO, Objective, Setting
 from numpyro_gvi.problem.binding import bind_program
 from numpyro_gvi.reporting.arrangement import arranged
+from numpyro_gvi.reporting.of_chains import chains_table
+from numpyro_gvi.reporting.tables import rows_of_sites, summary_table, table_of_draws
 from numpyro_gvi.reporting.text import Page
-from numpyro_gvi.result.checked import Check
+from numpyro_gvi.result.checked import Chains, Check
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.serving import Trained
 from numpyro_gvi.result.site_draws import draw_sites
 from numpyro_gvi.storage.likeness import check_likeness
 from numpyro_gvi.storage.loss_record import SavedChoices
-from numpyro_gvi.storage.outline import bind_outline, families, filled, in_structure, probe
+from numpyro_gvi.storage.outline import bind_outline, derived, families, filled, in_structure, probe
 from numpyro_gvi.storage.snapshot import guide_kind
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import autoguides_in
@@ -85,7 +87,31 @@ class Restored:
     def summary(self) -> Any:
         import pandas as pd
 
-        return pd.DataFrame(**self.content["summary"])
+        table = pd.DataFrame(**self.content["summary"])
+        if not self._derived:
+            return table
+        if self._fitted is None:
+            own = table_of_draws(self._draws, self._derived, self._held)
+        elif count := self.content["chains"]:
+            points = np.array(np.split(np.asarray(self.values[STAGE]["draws"]), count))
+            own = chains_table(self._fitted, Chains("", points, {}, []))
+        else:
+            own = summary_table(self._fitted)
+        return pd.concat([table, rows_of_sites(own, self._derived)])
+
+    @property
+    def _derived(self) -> list[str]:
+        """The deterministic sites that `sample` gives. Before version 3, a file held their numbers."""
+        sites = self._record["sites"] if "chains" in self.content else ()
+        return [name for name in sites if name not in self._record["latents"]]
+
+    @cached_property
+    def _draws(self) -> dict[str, np.ndarray]:
+        held = self._record["draws"]
+        if not self._derived:
+            return held
+        found = derived(self._model, self._record["derived_on"], self.values, held, self._derived)
+        return held | jax.device_get(found)
 
     def observation_weights(self) -> dict[str, np.ndarray]:
         if self.content["observation_weights"] is None:
@@ -155,11 +181,7 @@ class Restored:
         self.values = jax.device_put({k: in_structure(v, wanted[k], k) for k, v in self.values.items()})
 
     def _check_sites(self, model: BoundModel, all_latents: bool = False) -> None:
-        found, saved = {}, self._record["families"]
-        jax.eval_shape(
-            lambda data: found.update(families(model.run(data, {}, fixed_key(), sum_discrete=False))),
-            model.data_shapes,
-        )
+        found, saved = families(model), self._record["families"]
         # For a prediction, new units may have sites of their own.
         for name in (*saved, *found) if all_latents else self._record["latents"]:
             if name not in saved or name not in found:
@@ -177,7 +199,7 @@ class Restored:
                 "their place. Ask for no more than that."
             )
         chosen = np.asarray(jax.random.permutation(rng_key, self._held)[:count])
-        return {name: jnp.asarray(values[chosen]) for name, values in self._record["draws"].items()}
+        return {name: jnp.asarray(values[chosen]) for name, values in self._draws.items()}
 
     @property
     def _held(self) -> int:

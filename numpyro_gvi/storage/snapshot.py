@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,12 +14,13 @@ from numpyro_gvi.foundation.archive import Leaves
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.reporting.live import Live
-from numpyro_gvi.reporting.tables import table_of_sites
+from numpyro_gvi.reporting.tables import rows_of_sites
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.site_draws import draw_sites
+from numpyro_gvi.storage.anonymous import anonymous
 from numpyro_gvi.storage.likeness import likeness_of
 from numpyro_gvi.storage.loss_record import choices_of
-from numpyro_gvi.storage.outline import bind_outline, families, is_scalar, outline_of
+from numpyro_gvi.storage.outline import Outline, bind_outline, derived, families, is_scalar, outline_of
 from numpyro_gvi.tracing.contamination import outlying_names
 from numpyro_gvi.tracing.program import Program
 from numpyro_gvi.tracing.row_names import label_text
@@ -32,8 +34,11 @@ def guide_kind(guide: Any) -> str | None:
 
 
 def content_of(live: Live) -> dict[str, Any]:
-    page, request = live.page(), live.result.problem.request
+    live = anonymous(live)
+    page, request, chains = live.page(), live.result.problem.request, live.result.chains
     record = _record_of(live.result.fitted, request.guide, request.static_kwargs)
+    # A deterministic site may hold data that the model closes over, so a file has no number of one.
+    summary = rows_of_sites(live.summary, record["latents"])
     return {
         "record": record,
         "headers": live.result.problem.headers,
@@ -48,7 +53,8 @@ def content_of(live: Live) -> dict[str, Any]:
         "loss_weights": live.loss_weights,
         "observation_weights": live.observation_weights() if live.has_data else None,
         "group_weights": {k: [own, _plain(labels)] for k, (own, labels) in live.group_weights.items()},
-        "summary": table_of_sites(live.summary, record["sites"]),
+        "summary": {"data": summary.to_numpy(), "index": list(summary.index), "columns": list(summary)},
+        "chains": None if chains is None else len(chains.points),
         "description": live.description,
         "labels": live.user_labels(list(live.summary.index)),
         "heading": page.heading,
@@ -63,53 +69,58 @@ def _plain(labels: np.ndarray) -> list[Any]:
 
 def _record_of(fitted: Fitted, guide: Any, static_kwargs: dict[str, Any]) -> dict[str, Any]:
     """``guide`` is the one that the user gave, or None."""
-    layout, found = fitted.layout, {}
-    jax.eval_shape(lambda fitted: found.update(families(fitted.run(fitted.program.centre()).model)), fitted)
+    layout, model, params = fitted.layout, fitted.program.model, fitted.setting.params
+    outlined = attempt(lambda: outline_of(fitted.program, fitted.data))
+    outline = None if isinstance(outlined, Exception) else outlined
     record = {
         "guide": guide_kind(guide),
-        "outlying_groups": list(outlying_names(fitted.program.model.fn)),
-        "values": fitted.setting.params,
+        "outlying_groups": list(outlying_names(model.fn)),
+        "values": params,
         "mutable": [name for name in fitted.program.mutable_shapes if name != STAGE],
-        "families": found,
+        "families": families(model),
         "latents": list(layout.latents),
         "axes": layout.axes,
         "static_kwargs": {name: value for name, value in static_kwargs.items() if is_scalar(value)},
         "omitted_kwargs": [name for name, value in static_kwargs.items() if not is_scalar(value)],
         "outline": None,
         "draws": None,
-        "likeness": likeness_of(
-            fitted.program.model.fn, fitted.program.model.template.fill(fitted.data), fitted.setting.params
-        ),
+        "likeness": likeness_of(model.fn, outline, params),
     }
     drawn = jax.device_get(draw_sites(fitted, fixed_key(), 4, False))
+    latents = {name: drawn[name] for name in layout.latents}
 
-    def on_ones() -> list[str]:
-        """The sites that are drawn alike without the data."""
-        outline = outline_of(fitted.program.model.template.fill(fitted.data))
-        program, data = bind_outline(fitted.program.model.fn, guide, outline, fitted.setting.params)
-        if _variables(program) != _variables(fitted.program):
-            return []
+    def on_ones(outline: Outline) -> dict[str, Any]:
+        program, data = bind_outline(model.fn, guide, outline, params)
+        if _variables(program) != _variables(fitted.program) or families(program.model) != record["families"]:
+            return {}
         record.update(outline=outline)
-        blind = replace(fitted, program=program.whole(data), data=data)
-        again = jax.device_get(draw_sites(blind, fixed_key(), 4, False))
-        return [name for name in drawn if _agree(drawn[name], again[name])]
+        return draw_sites(replace(fitted, program=program.whole(data), data=data), fixed_key(), 4, False)
 
-    # Run on ones, a model may fail in any way of its own. The file then holds draws.
-    with warnings.catch_warnings(action="ignore"):
-        same = attempt(on_ones)
-    if isinstance(same, list) and record["outline"] is not None and set(layout.latents) <= set(same):
-        return record | {"sites": same}
-    # A deterministic site that is larger than all the latents is one of rows, and would give the data away.
-    sites = [k for k, value in drawn.items() if k in layout.latents or value[0].size <= layout.size]
-    return record | {"sites": sites, "draws": _draws(fitted, sites, drawn)}
+    def alike(draw: Callable[[Outline], dict[str, Any]]) -> list[str]:
+        """The sites that are drawn alike without the data. On ones, a model may fail in any way."""
+        with warnings.catch_warnings(action="ignore"):
+            again: Any = attempt(lambda: jax.device_get(draw(outline)) if outline else {})
+        return [] if isinstance(again, Exception) else [k for k in drawn if _agree(drawn[k], again.get(k))]
+
+    sites = alike(on_ones)
+    if record["outline"] is not None and set(latents) <= set(sites):
+        return record | {"sites": sites}
+    names = [name for name in drawn if name not in latents]
+    sites = alike(lambda own: derived(model.fn, own, params, latents, names)) if names else []
+    held = {"sites": [*latents, *sites], "draws": _draws(fitted, list(latents), drawn)}
+    return record | held | {"derived_on": outline if sites else None}
 
 
 def _variables(program: Program) -> Any:
     return jax.tree.flatten((program.param_shapes, program.mutable_shapes))
 
 
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    return first.shape == second.shape and np.allclose(first, second, 1e-5, 0, equal_nan=True)
+def _agree(first: np.ndarray, second: np.ndarray | None) -> bool:
+    return (
+        second is not None
+        and first.shape == second.shape
+        and np.allclose(first, second, 1e-5, 0, equal_nan=True)
+    )
 
 
 def _draws(fitted: Fitted, sites: list[str], drawn: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ import gc
 import inspect
 from collections.abc import Iterator
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import jax
@@ -41,6 +42,24 @@ def _held_by(value: Any) -> dict[Any, Any]:
     except ValueError:  # A variable that it closes over has no value yet.
         return {}
     return {**found.globals, **found.nonlocals, "defaults": value.__defaults__}
+
+
+def words_in(value: Any, depth: int = _DEPTH) -> Iterator[str]:
+    """The names and strings that are written in a model's code, and in the user's code that it reaches."""
+    if isinstance(value, CodeType):
+        yield from (*value.co_names, *value.co_varnames)
+        for constant in value.co_consts:
+            own = constant if isinstance(constant, tuple) else (constant,)
+            yield from (word for word in own if isinstance(word, str))
+            yield from words_in(constant) if isinstance(constant, CodeType) else ()
+    elif depth and callable(value):
+        held = list(_held_by(value).values())
+        if inspect.isfunction(value):
+            yield from words_in(value.__code__) if held else ()
+        else:
+            held.append(getattr(type(value), "__call__", None))  # noqa: B004
+        for item in held:
+            yield from words_in(item, depth - 1)
 
 
 def _stale(name: Any, value: Any, depth: int = _DEPTH) -> Iterator[str]:

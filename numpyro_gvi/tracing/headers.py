@@ -60,7 +60,8 @@ def _counterparts(model: Any, headers: Headers, call: Call) -> Iterator[tuple[in
     keywords = _keywords(model)
     fitted = [(keywords.get(place, place), names) for place, names in headers]
     leaves = [(keywords.get(place, place), leaf) for place, leaf in _leaves(call)]
-    given, seen = {place for place, _ in leaves}, []
+    given = {place for place, _ in leaves}
+    seen: list[int | str] = []
     for number, (place, leaf) in enumerate(leaves):
         columns = _columns(leaf)
         candidates = [names for at, names in fitted if at == place]
@@ -150,10 +151,11 @@ def aligned(model: Callable[..., Any], headers: Headers, args: Any, kwargs: dict
         leaves[number] = _ordered(leaves[number], names, place)
 
     def predicted(number: int, frame: Any) -> Hashable | Exception:
-        return _predicted(model, structure.unflatten([*leaves[:number], frame, *leaves[number + 1 :]]))
+        changed = [*leaves[:number], frame, *leaves[number + 1 :]]
+        return _predicted(model, jax.tree.unflatten(structure, changed))
 
     for number, place, names in matches:
         own = list(map(str, _columns(leaves[number]) or names))
         if own != names and (cause := _fault(leaves[number], names, partial(predicted, number))):
             raise _refusal(place, own, names, cause)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)

@@ -38,6 +38,7 @@ from numpyro_gvi.storage.loss_record import SavedChoices, choices_of
 from tests import zoo
 from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
 from tests.release.test_programs import line
+from tests.storage import version_3
 
 X, CALLS = PHONES
 VERSION_1 = Path(__file__).with_name("version_1.gvi")
@@ -171,6 +172,37 @@ def test_the_second_version_of_the_format_opens():
     assert loaded.predict(KEY, Y, num_samples=3)["y"].shape == (3, 4)
 
 
+def test_the_densities_in_a_file_of_version_2_still_refuse_another_model():
+    with pytest.raises(GVIError, match="at 'y' has other parameters"):
+        Posterior.load(
+            VERSION_1.parents[1] / "release/b2f4726/refined.gvi", lambda x, y: line(abs(x), y, 5.0)
+        )
+
+
+def test_the_third_version_of_the_format_opens(precision):
+    loaded = Posterior.load(version_3.PATH, version_3.model)
+    assert loaded.status == "converged" and list(loaded.summary().index) == ["b[0]", "b[1]", "total"]
+    x, y = version_3.X.to_numpy(), version_3.Y
+    mean = np.linalg.solve(x.T @ x + np.eye(2) / 25, x.T @ y)
+    np.testing.assert_allclose(loaded.summary()["mean"], [*mean, mean.sum()], atol=0.03)
+    new = pd.DataFrame({"dose": [0.0], "age": [2.0]})
+    assert loaded.predict(KEY, new, num_samples=4000)["y"].mean() == pytest.approx(2 * mean[0], abs=0.1)
+    with pytest.raises(GVIError, match="has other parameters"):
+        Posterior.load(version_3.PATH, lambda x, y: version_3.model(abs(x), y))
+
+
+def test_a_frame_in_a_file_of_version_2_still_predicts(tmp_path):
+    """Such a file has no headers, and has names only if the model took the frame as one."""
+    old, new = version_3.X, version_3.X[["dose", "age"]]
+    for model, given in ((version_3.model, old), (lambda x, y=None: version_3.model(x.to_numpy(), y), new)):
+        posterior = fit(model, old, version_3.Y)
+        posterior.save(tmp_path / "fit")
+        content = read_archive(tmp_path / "fit", "posterior")
+        write_archive(tmp_path / "fit", "posterior", {k: v for k, v in content.items() if k != "headers"})
+        found = Posterior.load(tmp_path / "fit", model).predict(KEY, given, num_samples=2)
+        assert_same(found, posterior.predict(KEY, old, num_samples=2))
+
+
 def test_a_new_autoguide_will_do_but_not_another(tmp_path):
     posterior = fit(normal_mean, Y, guide=AutoNormal(normal_mean))
     loaded = reloaded(posterior, tmp_path, normal_mean, AutoNormal(normal_mean))
@@ -246,7 +278,7 @@ def changed_regression(family=dist.Normal, link=lambda mean: mean, extra=0):
         (normal_mean, "fails on arguments like those of the fit"),
         (lambda x, y: normal_mean(y), "its sites are"),
         (changed_regression(family=dist.Laplace), "'y' is a Laplace, not a Normal"),
-        (changed_regression(link=jax.numpy.exp), "at 'y' has other parameters"),
+        (changed_regression(link=jax.numpy.exp), "distributions has other parameters"),
         (changed_regression(extra=1), "another model.*shapes differ"),
     ],
 )
@@ -278,7 +310,7 @@ def test_another_function_of_the_same_arguments_is_refused(x, read, tmp_path):
     same = reloaded(posterior, tmp_path, with_mean(lambda a, b, x: x * b + a, read))
     assert_same(same.predict(KEY, x, num_samples=2), posterior.predict(KEY, x, num_samples=2))
     for mean in (lambda a, b, x: a + b * x**2, lambda a, b, x: b + a * x, lambda a, b, x: a + b * abs(x - 1)):
-        with pytest.raises(GVIError, match="at 'y' has other parameters"):
+        with pytest.raises(GVIError, match="distributions has other parameters"):
             Posterior.load(tmp_path / "fit.gvi", with_mean(mean, read))
 
 
