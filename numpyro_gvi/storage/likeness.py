@@ -105,7 +105,7 @@ def _on_trial(
     with numpyro.validation_enabled(False), warnings.catch_warnings(action="ignore"):
         bound, data = bind_model(model, args, kwargs)
         params = structured(bound, data, params)
-        return jax.device_get([_densities(bound, sorts, data, params, np.float32(nudge)) for nudge in nudges])
+        return jax.device_get([_densities(bound, sorts, data, params, np.float64(nudge)) for nudge in nudges])
 
 
 def _source_hash(model: Any) -> str | None:

@@ -34,6 +34,7 @@ from numpyro_gvi import (
 )
 from numpyro_gvi.foundation.archive import read_archive, write_archive
 from numpyro_gvi.result.choices import Calibration, PowerCurve
+from numpyro_gvi.storage.likeness import check_likeness, likeness_of
 from numpyro_gvi.storage.loss_record import SavedChoices, choices_of
 from tests import zoo
 from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
@@ -338,6 +339,12 @@ def test_a_model_that_float32_rounds_badly_loads_in_float64(tmp_path):
     fit(model, x, np.sin(x**2)).save(tmp_path / "fit.gvi")
     with jax.enable_x64():
         assert Posterior.load(tmp_path / "fit.gvi", model).sample(KEY, 1)["length"].dtype == np.float64
+
+
+def test_a_correlation_matrix_is_compared_in_float64():
+    saved = likeness_of(zoo.cholesky, ["tuple", [["tuple", []], ["dict", {}]]], {})
+    with jax.enable_x64():
+        check_likeness(saved | {"source": "edited"}, zoo.cholesky, {}, "")
 
 
 def rewritten(file, changes, compression=zipfile.ZIP_STORED):
