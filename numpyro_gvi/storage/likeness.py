@@ -24,6 +24,7 @@ from jax import Array
 from numpyro_gvi.errors import GVIError, attempt, warn
 from numpyro_gvi.findings import UncheckedModel
 from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.storage.outline import Outline, filled, structured
 from numpyro_gvi.tracing.arguments import Data
@@ -102,7 +103,7 @@ def _on_trial(
 ) -> list[dict[str, np.ndarray]]:
     places = count()
     args, kwargs = filled(outline, lambda *array: _made_up(trial, next(places), *array))
-    with numpyro.validation_enabled(False), warnings.catch_warnings(action="ignore"):
+    with HANDLERS, numpyro.validation_enabled(False), warnings.catch_warnings(action="ignore"):
         bound, data = bind_model(model, args, kwargs)
         params = structured(bound, data, params)
         return jax.device_get([_densities(bound, sorts, data, params, np.float64(nudge)) for nudge in nudges])

@@ -14,6 +14,7 @@ from jax import Array
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.archive import Leaves
 from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.default import STAGE, staged_program
 from numpyro_gvi.guides.laplace import WithSpread
@@ -173,7 +174,7 @@ def bind_outline(
     """The model and the guide, on arrays of ones. ``vet`` comes before a nested guide, which assumes much."""
     args, kwargs = filled(outline, np.ones)
     guide = WithSpread(guide) if guide is not None and laplace_in(guide) is not None else guide
-    with numpyro.validation_enabled(False):
+    with HANDLERS, numpyro.validation_enabled(False):
         guide = None if guide is None or STAGE in values else unused_copy(guide)
         program, data = bind_program(model, guide, None, fixed_key(), args, kwargs, blind=True)
         vet(program)
@@ -184,7 +185,7 @@ def derived(
     model: Callable[..., Any], outline: Outline, params: Params, latents: dict[str, Any], names: list[str]
 ) -> dict[str, Array]:
     """The deterministic sites of these names, at each draw of the latents, on arrays of ones."""
-    with numpyro.validation_enabled(False):
+    with HANDLERS, numpyro.validation_enabled(False):
         bound, data = bind_model(model, *filled(outline, np.ones))
         params = structured(bound, data, params)
 

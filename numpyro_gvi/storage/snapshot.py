@@ -86,7 +86,10 @@ def _record_of(fitted: Fitted, guide: Any, static_kwargs: dict[str, Any]) -> dic
         "draws": None,
         "likeness": likeness_of(model.fn, outline, params),
     }
-    drawn = jax.device_get(draw_sites(fitted, fixed_key(), 4, False))
+    # Discrete latents are drawn given the data, and deterministic sites may depend on them.
+    drawn = jax.device_get(
+        draw_sites(fitted, fixed_key(), 4, False, tuple(layout.latents) if layout.discrete else None)
+    )
     latents = {name: drawn[name] for name in layout.latents}
 
     def on_ones(outline: Outline) -> dict[str, Any]:
@@ -94,7 +97,9 @@ def _record_of(fitted: Fitted, guide: Any, static_kwargs: dict[str, Any]) -> dic
         if _variables(program) != _variables(fitted.program) or families(program.model) != record["families"]:
             return {}
         record.update(outline=outline)
-        return draw_sites(replace(fitted, program=program.whole(data), data=data), fixed_key(), 4, False)
+        return draw_sites(
+            replace(fitted, program=program.whole(data), data=data), fixed_key(), 4, False, tuple(drawn)
+        )
 
     def alike(draw: Callable[[Outline], dict[str, Any]]) -> list[str]:
         """The sites that are drawn alike without the data. On ones, a model may fail in any way."""
