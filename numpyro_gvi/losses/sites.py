@@ -12,9 +12,7 @@ from numpyro.distributions import constraints
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.tracing.observations import Observation
-from numpyro_gvi.tracing.wrappers import innermost
-
-_CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution, dist.IntervalCensoredDistribution)
+from numpyro_gvi.tracing.wrappers import CENSORINGS, innermost
 
 
 def unexpanded(distribution: dist.Distribution) -> dist.Distribution:
@@ -56,7 +54,7 @@ def check_whole_rows(observation: Observation) -> None:
             f"Site {name!r} masks part of an event, but this loss scores whole events. Mask whole rows, or "
             "replace to_event by a plate."
         )
-    if find_part(distribution, _CENSORED) is not None:
+    if find_part(distribution, CENSORINGS) is not None:
         raise GVIError(
             f"Site {name!r} is censored, but this loss would take a bound for a value. Use BetaLoss."
         )

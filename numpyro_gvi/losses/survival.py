@@ -1,15 +1,14 @@
 """Robust losses for rows that hold a time and a flag that says whether it was censored.
 
 The power integral needs the limit at which each row would have been censored. A censored row shows its
-own. Any other row is given one from the Kaplan-Meier estimate of the limits' law, beyond its time. If
-censoring is independent, the rows are then as if all limits had been recorded, so the loss is consistent.
+own, and `imputed_limits` gives one to any other. If censoring is independent, the rows are then as if all
+limits had been recorded, so the loss is consistent.
 """
 
 import math
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
@@ -22,12 +21,9 @@ from numpyro_gvi.losses.integrals.quadrature import log_integral_and_mass
 from numpyro_gvi.losses.integrals.route import CLOSED_FORM, rule
 from numpyro_gvi.losses.integrals.truncated import log_window_integral_and_mass
 from numpyro_gvi.losses.integrals.weibull_window import as_weibull, log_window_integral
+from numpyro_gvi.tracing.limits import SIDES, imputed_limits
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.wrappers import base_of, innermost
-
-# Its multiples spread more evenly over the unit interval than random numbers do.
-_GOLDEN = (math.sqrt(5) - 1) / 2
-_SIDES = {dist.RightCensoredDistribution: 1, dist.LeftCensoredDistribution: -1}
 
 
 def _is_time(distribution: dist.Distribution) -> bool:
@@ -80,27 +76,8 @@ class _FreeOfUnits(Censored):
 rule(_FreeOfUnits)(censored_route)
 
 
-def _limits(times: Array, censored: Array, counts: Array) -> tuple[Array, Array]:
-    """Each row's limit under censoring on the right, and the spread of the times."""
-    places = jnp.arange(times.size)
-    # An event comes before a censoring at the same time.
-    times, censored, counts, order = jax.lax.sort((times, censored, counts, places), num_keys=2)
-    at_risk = jnp.cumsum(counts[::-1])[::-1]
-    hazards = jnp.where(censored & (counts > 0), counts / jnp.where(at_risk > 0, at_risk, 1.0), 0.0)
-    cumulative = -jnp.cumsum(jnp.log1p(-jnp.minimum(hazards, 1 - 1e-6)))
-    later = jnp.searchsorted(
-        cumulative,
-        cumulative - jnp.log(jnp.maximum((jnp.cumsum(~censored & (counts > 0)) * _GOLDEN) % 1, 1e-4)) + 1e-6,
-    )
-    beyond = jnp.where(later < times.size, times[jnp.minimum(later, times.size - 1)], jnp.inf)
-    limits = jnp.where(censored, times, jnp.maximum(beyond, jnp.nextafter(times, jnp.inf)))
-    quartiles = times[jnp.searchsorted(-at_risk, -at_risk[0] * jnp.array([0.75, 0.25]), side="right") - 1]
-    spread = quartiles[1] - quartiles[0]
-    return jnp.zeros_like(limits).at[order].set(limits), jnp.where(spread > 0, spread, 1.0)
-
-
 def is_flagged(observation: Observation) -> bool:
-    return type(innermost(observation.distribution)) in _SIDES and not observation.distribution.event_shape
+    return type(innermost(observation.distribution)) in SIDES and not observation.distribution.event_shape
 
 
 def with_limits(observation: Observation, free_of_units: bool) -> tuple[Observation, Any]:
@@ -121,14 +98,9 @@ def with_limits(observation: Observation, free_of_units: bool) -> tuple[Observat
         )
     if not is_flagged(observation):
         return observation, 0.0
-    side, times = _SIDES[type(bare)], observation.value.astype(float)
-    parts = side * times, bare.censored, jnp.where(observation.mask, observation.scale, 0.0)
-    limits, spread = _limits(
-        *(jax.lax.stop_gradient(jnp.broadcast_to(x, observation.shape).ravel()) for x in parts)
-    )
-    limit = {"high" if side > 0 else "low": side * limits.reshape(observation.shape)}
+    times, (low, high, spread) = observation.value.astype(float), imputed_limits(observation)
     try:
-        law = _FreeOfUnits(base_of(bare), spread, **limit)
+        law = _FreeOfUnits(base_of(bare), spread, low=low, high=high)
     except GVIError:
         raise GVIError(
             f"Site {observation.name!r} censors a {type(innermost(bare.base_dist)).__name__}, but a robust "

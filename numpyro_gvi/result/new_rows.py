@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import logsumexp
 
@@ -12,6 +13,8 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.keys import fixed_key, stream, streams
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.log import LogLoss
+from numpyro_gvi.losses.loss import Loss
+from numpyro_gvi.losses.survival import with_limits
 from numpyro_gvi.objective import Objective, Setting
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_weights import site_rows
@@ -42,6 +45,14 @@ def new_weights(serving: Serving, objective: Objective) -> dict[str, np.ndarray]
     return {name: site.weights for name, site in rows.items()}
 
 
+def _as_scored(loss: Loss, site: Observation) -> Observation:
+    """With limits in place of flags, so that a replicate is scored as censored only if it is."""
+    if isinstance(loss, DensityPowerLoss):
+        return with_limits(site, free_of_units=loss.weighting != "fixed")[0]
+    # The log-loss gives any row the weight 1, even one that has no replicates.
+    return replace(site, distribution=dist.Normal().expand(site.shape), value=jnp.zeros(site.shape))
+
+
 def _against_the_predictive(serving: Serving, objective: Objective) -> dict[str, np.ndarray]:
     """A row's predictive density to the loss's power, over the mean of that for typical rows.
 
@@ -61,7 +72,7 @@ def _against_the_predictive(serving: Serving, objective: Objective) -> dict[str,
     def weights(inputs: tuple, key: Array) -> dict[str, Array]:
         def sites_at(key: Array) -> dict[str, Observation]:
             run = model.run(inputs[0], inputs[2], stream(key, 1), serving.latents(inputs, key), others=None)
-            return {name: run.observations[name] for name in losses}
+            return {name: _as_scored(loss, run.observations[name]) for name, loss in losses.items()}
 
         def replicates(key: Array) -> dict[str, Array]:
             sites = enumerate(sites_at(key).items(), 2)

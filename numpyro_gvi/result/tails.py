@@ -12,12 +12,14 @@ from jax import Array
 from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.keys import fixed_key, stream, streams
 from numpyro_gvi.losses.sites import all_values, find_part, unexpanded
+from numpyro_gvi.result.censored_tails import censored_chances, is_censored
 from numpyro_gvi.result.serving import Serving
 from numpyro_gvi.tracing.data_checks import check_data
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.predictive import replicate
 from numpyro_gvi.tracing.private import without_validation
-from numpyro_gvi.tracing.wrappers import innermost
+from numpyro_gvi.tracing.tail_masses import log_tails
+from numpyro_gvi.tracing.wrappers import TRUNCATIONS, innermost
 
 # The predictive law is a mean over so many draws; more where a new group's effect is among them.
 _DRAWS, _DRAWS_AFRESH = 512, 4096
@@ -49,7 +51,10 @@ def tail_probabilities(serving: Serving) -> dict[str, np.ndarray]:
                 )
 
             site, keys = site_at(key), streams(stream(key, 0), _DRAWS_AFRESH if serving.fresh else _DRAWS)
-            found = _by_tails(site_at, keys) if _has_tails(site) else _by_density(site_at, site, keys)
+            if is_censored(site):
+                found = censored_chances(site_at, keys)
+            else:
+                found = _by_tails(site_at, keys) if _has_tails(site) else _by_density(site_at, site, keys)
             return jnp.where(site.mask, jnp.clip(found, 0.0, 1.0), jnp.nan)
 
         return {name: of_site(name) for name in names}
@@ -75,7 +80,8 @@ def _by_tails(site_at: Any, keys: Array) -> Array:
     def add(sums: Array, key: Array) -> tuple[Array, None]:
         site = site_at(key)
         law, value = unexpanded(site.distribution), 1.0 * site.value
-        below = under = law.cdf(value)
+        # NumPyro's cdf of a truncated law is 0 / 0 far from its base.
+        below = under = jnp.exp(log_tails(law, value)[0]) if isinstance(law, TRUNCATIONS) else law.cdf(value)
         if law.support.is_discrete:
             under = jnp.where(law.support(value - 1), law.cdf(value - 1), 0.0)
         return sums + jnp.stack([below, 1 - under]) / len(keys), None

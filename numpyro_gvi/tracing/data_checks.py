@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
+from numpyro_gvi.tracing.flags import MisreadFlags, misread
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.findings import LostDigits
 from numpyro_gvi.foundation.compiling import options_for_one_run, remembered
@@ -211,8 +212,22 @@ def _spoilt(model: BoundModel, detectors: tuple[Detector, ...], data: Data) -> t
     return None
 
 
+def _misread(model: BoundModel, data: Data) -> dict[str, list[Array]]:
+    return misread(partial(_by_site, model), data)
+
+
+def _check_flags(model: BoundModel, data: Data, columns: Columns) -> None:
+    found = (
+        _now(_misread, model.whole, data) if model.has_doubtful_flags and _is_concrete(model, data) else {}
+    )
+    for name in sorted(found, key=lambda name: name in model.layout.deterministic):
+        for flags in filter(np.any, found[name]):
+            raise MisreadFlags.at(name, _rows(model.whole, data, name, np.asarray(flags), columns))
+
+
 def check_integers(model: BoundModel, data: Data, columns: Columns) -> None:
     """Refuse a code out of range, and a product that NumPy's 64 bits would hold and JAX's 32 do not."""
+    _check_flags(model, data, columns)
     detectors = _detectors(model, data)
     # One program clears sound data.
     if not detectors or not any(

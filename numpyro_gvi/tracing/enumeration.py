@@ -13,6 +13,7 @@ from numpyro_gvi.foundation.keys import stream
 from numpyro_gvi.tracing.arguments import ObservedAsArrays
 from numpyro_gvi.tracing.model_run import ModelRun, factor_observation, is_continuous_latent, is_latent
 from numpyro_gvi.tracing.observations import Observation
+from numpyro_gvi.tracing.precise import PreciseLikelihoods
 from numpyro_gvi.tracing.wrappers import element_mask
 
 
@@ -57,7 +58,7 @@ def summed_out(
     _check(run)
     funsor = _funsor()
     values = {name: site["value"] for name, site in run.sites.items() if is_continuous_latent(site)}
-    enumerated = funsor.config_enumerate(handlers.seed(ObservedAsArrays(model), rng_key))
+    enumerated = funsor.config_enumerate(handlers.seed(PreciseLikelihoods(ObservedAsArrays(model)), rng_key))
     with HANDLERS:
         log_joint, _ = funsor.log_density(funsor.enum(enumerated, _free_dim(run)), *call, params | values)
     log_prior = sum(run.log_prior(name) for name in values)
@@ -75,7 +76,7 @@ def drawn_jointly(
 
     funsor = _funsor()
     names = [k for k, site in run.sites.items() if is_latent(site) and site["fn"].has_enumerate_support]
-    given = handlers.substitute(handlers.seed(ObservedAsArrays(model), rng_key), known)
+    given = handlers.substitute(handlers.seed(PreciseLikelihoods(ObservedAsArrays(model)), rng_key), known)
     enumerated = funsor.config_enumerate(handlers.substitute(given, substitute_fn=hide_unknown))
     with HANDLERS:
         drawing = handlers.trace(

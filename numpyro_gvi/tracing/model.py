@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers
 
+from numpyro_gvi.tracing.private import building_with
 from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.isolation import HANDLERS
@@ -19,6 +20,7 @@ from numpyro_gvi.tracing.alignment import check_alignment
 from numpyro_gvi.tracing.arguments import Data, Template, as_array, is_foreign, readings
 from numpyro_gvi.tracing.enumeration import drawn_jointly, summed_out
 from numpyro_gvi.tracing.fingerprint import Keyed, fingerprint, fingerprint_of
+from numpyro_gvi.tracing.flags import MisreadFlags, has_doubtful_flags, with_marked_flags
 from numpyro_gvi.tracing.integers import detectors_for
 from numpyro_gvi.tracing.layout import Layout, analyse, check_shapes
 from numpyro_gvi.tracing.model_run import ModelRun, at_typical_values, from_unconstrained
@@ -34,6 +36,7 @@ _LONGEST_CAUSE = 150
 def execute(fn: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *inner: Any) -> Sites:
     """Trace a model or guide under the given handlers, the last of them innermost."""
     with HANDLERS, ExitStack() as stack:
+        stack.enter_context(building_with(with_marked_flags))
         sites = stack.enter_context(handlers.trace())
         for handler in (handlers.seed(rng_seed=jnp.asarray(rng_key)), *inner):
             stack.enter_context(handler)
@@ -98,6 +101,7 @@ class BoundModel(Keyed):
         )
         #: The checks of integers that apply to it. Most models need none, and compile none.
         self.detectors = detectors_for(traced)
+        self.has_doubtful_flags = has_doubtful_flags(traced)
 
     @cached_property
     def layout(self) -> Layout:
@@ -209,6 +213,8 @@ def first_reading(
         built = attempt(lambda: build(BoundModel(model, template, data), data))  # noqa: B023
         if not isinstance(built, Exception):
             return built, data
+        if isinstance(built, MisreadFlags):
+            raise built
         # With concrete arrays, which come last, the model fails with the error that its author knows.
         ours, failures[form] = built if isinstance(built, GVIError) else ours, built
     del failures[None]

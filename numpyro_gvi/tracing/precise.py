@@ -1,10 +1,12 @@
 """Likelihoods whose ``log_prob`` in NumPyro cancels in float32, rewritten so that it does not.
 
-Each tends to a simpler law as a concentration or the degrees of freedom grow. Near that limit the error
-flatters the data by more than a vague prior charges, so the search for a start would end there.
+Most tend to a simpler law as a concentration or the degrees of freedom grow. Near that limit the error
+flatters the data by more than a vague prior charges, so the search for a start would end there. The censored
+and truncated ones lose the mass of a far tail, in either width.
 """
 
 import copy
+import math
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -16,8 +18,11 @@ from jax.nn import softplus
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, xlog1py
 from numpyro.distributions.util import validate_sample
+from numpyro.primitives import Messenger
 
 from numpyro_gvi.foundation.numerics import log_rising
+from numpyro_gvi.tracing.tail_masses import log_mass, log_parts, log_tails, scaled_normal_mass
+from numpyro_gvi.tracing.wrappers import TRUNCATIONS, base_of, interval_of, typical_value, window_of
 
 
 def _log_multisets(size: Any, count: Any) -> Array:
@@ -80,6 +85,36 @@ def _weibull(d: Any, value: Any) -> Array:
     return (d.concentration - 1) * z - jnp.exp(d.concentration * z) + jnp.log(d.concentration / d.scale)
 
 
+def _truncated(d: Any, value: Any) -> Array:
+    base = precise(base_of(d))
+    if type(base) is not dist.Normal:
+        return base.log_prob(value) - log_mass(base, *window_of(d))
+    mass, nearest = scaled_normal_mass(base, *window_of(d))
+    step, depth = (value - nearest) / base.scale, (nearest - base.loc) / base.scale
+    return -step * (step / 2 + depth) - jnp.log(math.sqrt(2 * math.pi) * base.scale) - mass
+
+
+def _censored(side: int, d: Any, value: Any) -> Array:
+    base = precise(base_of(d))
+    # Each row gets a stand-in in the term that it does not use, whose gradient could be 0 * inf.
+    tail = log_tails(base, jnp.where(d.censored, value, jnp.inf))[side]
+    return jnp.where(d.censored, tail, _where_exact(base, ~d.censored, value))
+
+
+def _interval_censored(d: Any, value: Any) -> Array:
+    """As in NumPyro, a row with both flags lies outside its interval, and one with equal ends is exact."""
+    base, left, right = precise(base_of(d)), d.left_censored, d.right_censored
+    low, high = interval_of(d, value)
+    below, between, above = log_parts(base, low, high)
+    is_exact = ~left & ~right & jnp.isclose(low, high)
+    outside = jnp.logaddexp(jnp.where(left & right, below, 0.0), jnp.where(left & right, above, 0.0))
+    return jnp.where(is_exact, _where_exact(base, is_exact, low), jnp.where(left & right, outside, between))
+
+
+def _where_exact(base: Any, is_exact: Array, value: Any) -> Array:
+    return base.log_prob(jnp.where(is_exact, value, typical_value(base)))
+
+
 _REWRITTEN = {
     family.log_prob: validate_sample(log_prob)
     for family, log_prob in {
@@ -91,8 +126,20 @@ _REWRITTEN = {
         dist.StudentT: _student,
         dist.Weibull: _weibull,
         dist.MultivariateStudentT: _multivariate_student,
+        dist.LeftCensoredDistribution: lambda d, value: _censored(0, d, value),
+        dist.RightCensoredDistribution: lambda d, value: _censored(1, d, value),
+        dist.IntervalCensoredDistribution: _interval_censored,
+        **dict.fromkeys(TRUNCATIONS, _truncated),
     }.items()
 }
+
+
+class PreciseLikelihoods(Messenger):
+    """For NumPyro's own code, which calls each site's ``log_prob``."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "sample" and msg["is_observed"]:
+            msg["fn"] = precise(msg["fn"])
 
 
 def precise(part: Any) -> Any:

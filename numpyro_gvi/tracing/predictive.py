@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpyro
+import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 from numpyro.primitives import Messenger
@@ -14,12 +15,14 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.limits import flags_of, imputed_limits
 from numpyro_gvi.tracing.model import BoundModel, execute
 from numpyro_gvi.tracing.model_run import is_latent
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.plates import UseRows
 from numpyro_gvi.tracing.private import is_scanned
 from numpyro_gvi.tracing.program import Params
+from numpyro_gvi.tracing.wrappers import innermost
 
 
 class Sampled(NamedTuple):
@@ -79,14 +82,26 @@ def fresh_sites(model: BoundModel, names: tuple[str, ...]) -> frozenset[str]:
 
 
 def replicate(observation: Observation, rng_key: Array) -> Array:
-    """New data of the shape of the old."""
+    """New data of the shape of the old, and censored as they were."""
+    if isinstance(innermost(observation.distribution), dist.IntervalCensoredDistribution):
+        raise NotImplementedError("The data do not show the intervals in which other values would be found.")
+    values = _uncensored(observation, rng_key)
+    if flags_of(observation.distribution) is None:
+        return values
+    low, high, _ = imputed_limits(observation, stream(rng_key, 0))
+    return jnp.clip(values, low, high).astype(values.dtype)
+
+
+def _uncensored(observation: Observation, rng_key: Array) -> Array:
     return observation.distribution.expand(observation.shape).sample(rng_key)
 
 
-def _redraw(site: dict[str, Any]) -> None:
+def _redraw(site: dict[str, Any], draw: Callable[[Observation, Array], Array] = replicate) -> None:
     observation = Observation.of(site["name"], site["fn"], site["value"])
+    if isinstance(innermost(site["fn"]), dist.IntervalCensoredDistribution):
+        draw = _uncensored
     if not observation.is_factor:
-        site["value"] = replicate(observation, numpyro.prng_key())
+        site["value"] = draw(observation, numpyro.prng_key())
 
 
 class _Redraw(Messenger):
@@ -108,7 +123,8 @@ def _along_the_path(fresh: frozenset[str]) -> Messenger:
     def draw(site: dict[str, Any]) -> None:
         if site["type"] == "sample" and site["name"] in fresh and site["is_observed"] and is_scanned(site):
             given = jnp.result_type(site["value"])
-            _redraw(site)
+            # A fresh path owes nothing to the data, nor to their censoring.
+            _redraw(site, _uncensored)
             # Counts that were passed as floats stay floats, as the carry must keep its type.
             site["value"] = site["value"].astype(jnp.promote_types(site["value"].dtype, given))
 

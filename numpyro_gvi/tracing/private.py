@@ -1,10 +1,14 @@
 """Every private or undocumented name of NumPyro that the package touches. Each has a test."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from numpyro.distributions import Distribution, MaskedDistribution
+import numpy as np
+from numpyro.distributions import Distribution, ExpandedDistribution, MaskedDistribution
+from numpyro.distributions.batch_util import promote_batch_shape
+from numpyro.distributions.distribution import COERCIONS
 from numpyro.infer.autoguide import AutoContinuous, AutoLaplaceApproximation
 from numpyro.ops.provenance import eval_provenance
 
@@ -12,6 +16,16 @@ from numpyro.ops.provenance import eval_provenance
 def mask_of(distribution: MaskedDistribution) -> Any:
     """The mask: a Python bool, or a boolean array of the batch shape."""
     return distribution._mask
+
+
+@contextmanager
+def building_with(builder: Callable[..., Distribution | None]) -> Iterator[None]:
+    """Let ``builder(kind, args, kwargs)`` build each distribution, unless it returns None."""
+    COERCIONS.append(builder)
+    try:
+        yield
+    finally:
+        COERCIONS.remove(builder)
 
 
 def provenance(fn: Callable[..., Any], **inputs: Any) -> Any:
@@ -44,6 +58,19 @@ def without_validation(part: Any) -> Any:
     vars(unchecked).update({name: without_validation(value) for name, value in vars(part).items()})
     unchecked._validate_args = False
     return unchecked
+
+
+def with_true_batch(law: Distribution) -> Distribution:
+    """A copy whose batch shape covers its parameters at any depth. ``scan`` mends only the outermost."""
+    if isinstance(law, ExpandedDistribution | MaskedDistribution):
+        return law
+    twin = promote_batch_shape(law)
+    for name, part in vars(law).items():
+        if isinstance(part, Distribution):
+            vars(twin)[name] = inner = with_true_batch(part)
+            added = inner.batch_shape[: len(inner.batch_shape) - len(part.batch_shape)]
+            twin._batch_shape = np.broadcast_shapes(twin.batch_shape, added + law.batch_shape)
+    return twin
 
 
 def validates(distribution: Distribution) -> bool:

@@ -4,16 +4,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from numpyro.distributions import constraints
 
-from numpyro_gvi.tracing.private import mask_of
+from numpyro_gvi.foundation.pytree import is_traced
+from numpyro_gvi.tracing.private import mask_of, with_true_batch
 
 WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 _LOCATION_SCALE_TRUNCATIONS = (
     dist.LeftTruncatedDistribution,
     dist.RightTruncatedDistribution,
     dist.TwoSidedTruncatedDistribution,
+)
+TRUNCATIONS = (
+    *_LOCATION_SCALE_TRUNCATIONS,
+    dist.LeftTruncatedGamma,
+    dist.RightTruncatedGamma,
+    dist.TwoSidedTruncatedGamma,
+)
+CENSORINGS = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
 )
 
 
@@ -51,7 +65,7 @@ def over_event(per_row: Any, event_dim: int) -> Array:
 
 
 def base_of(wrapper: Any) -> dist.Distribution:
-    """NumPyro's censored classes give their base's parameters leading axes that its batch shape lacks."""
+    """Censoring, truncation and ``scan`` give a base's parameters leading axes that its batch lacks."""
     base = wrapper.base_dist
     extra = len(wrapper.batch_shape) - len(base.batch_shape)
 
@@ -59,7 +73,32 @@ def base_of(wrapper: Any) -> dist.Distribution:
         is_padded = jnp.ndim(leaf) == len(wrapper.batch_shape) and set(jnp.shape(leaf)[:extra]) == {1}
         return jnp.reshape(leaf, jnp.shape(leaf)[extra:]) if is_padded else leaf
 
-    return jax.tree.map(trimmed, base) if extra > 0 else base
+    return with_true_batch(jax.tree.map(trimmed, base)) if extra > 0 else base
+
+
+def bounds_of(support: Any) -> tuple[Any, Any] | None:
+    """The ends of a scalar support, with None for an infinite end. None if it is not an interval."""
+    if support is constraints.boolean:
+        return 0, 1
+    low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    if low is None and high is None and support is not constraints.real:
+        return None
+    return (None if is_absent(low) else low), (None if is_absent(high) else high)
+
+
+def is_absent(end: Any) -> bool:
+    """Whether an end is known, while compiling, to be infinite in every row."""
+    return end is None or (not is_traced(end) and bool(np.isinf(end).all()))
+
+
+def window_of(truncated: Any) -> tuple[Any, Any]:
+    return getattr(truncated, "low", -np.inf), getattr(truncated, "high", np.inf)
+
+
+def interval_of(censored: Any, value: Any) -> tuple[Array, Array]:
+    """The ends of each row of an ``IntervalCensoredDistribution``. One flag alone opens its end."""
+    left, right, value = censored.left_censored, censored.right_censored, jnp.asarray(value, float)
+    return jnp.where(left & ~right, -jnp.inf, value[..., 0]), jnp.where(right & ~left, jnp.inf, value[..., 1])
 
 
 def typical_value(distribution: dist.Distribution) -> Array:
@@ -73,9 +112,11 @@ def typical_value(distribution: dist.Distribution) -> Array:
     elif isinstance(bare, dist.LogNormal):
         centre = jnp.exp(bare.loc)
     elif isinstance(bare, _LOCATION_SCALE_TRUNCATIONS):
-        low, high = getattr(bare, "low", -jnp.inf), getattr(bare, "high", jnp.inf)
+        low, high = window_of(bare)
         margin = jnp.minimum(bare.base_dist.scale, high - low) / 2
         centre = jnp.clip(bare.base_dist.loc, low + margin, high - margin)
+    elif isinstance(bare, dist.IntervalCensoredDistribution):
+        centre = typical_value(base_of(bare))[..., None]
     else:
         try:
             centre = bare.mean

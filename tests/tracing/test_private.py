@@ -65,3 +65,17 @@ def test_the_loss_and_the_hessian_of_a_laplace_guide():
     assert private.hessian_of(guide, lambda x: x @ x, jnp.zeros(1)) == 3
     private.set_loss(guide, lambda params: 1.5 * params["auto_loc"][0] ** 2)
     assert guide.get_transform(params).scale_tril == 0.5
+
+
+def test_building_with():
+    def wider(kind, args, kwargs):
+        return dist.Cauchy(*args, **kwargs) if kind is dist.Normal else None
+
+    with private.building_with(wider):
+        assert type(dist.Normal(0, 1)) is dist.Cauchy
+    assert type(dist.Normal(0, 1)) is dist.Normal
+
+
+def test_with_true_batch():
+    stacked = private.with_true_batch(jax.vmap(dist.LogNormal)(jnp.zeros(3)))
+    assert stacked.batch_shape == stacked.base_dist.batch_shape == (3,)

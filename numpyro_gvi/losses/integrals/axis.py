@@ -5,29 +5,10 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from numpyro.distributions import constraints
-
-from numpyro_gvi.foundation.pytree import is_traced
 
 # Second derivatives square a distance and its inverse, and both must fit float32.
 _FARTHEST = 1e18
-
-
-def bounds_of(support: Any) -> tuple[Any, Any] | None:
-    """The ends of a scalar support, with None for an infinite end. None if it is not an interval."""
-    if support is constraints.boolean:
-        return 0, 1
-    low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-    if low is None and high is None and support is not constraints.real:
-        return None
-    return (None if is_absent(low) else low), (None if is_absent(high) else high)
-
-
-def is_absent(end: Any) -> bool:
-    """Whether an end is known, while compiling, to be infinite in every row."""
-    return end is None or (not is_traced(end) and bool(np.isinf(end).all()))
 
 
 class Axis(NamedTuple):

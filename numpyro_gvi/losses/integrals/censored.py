@@ -6,16 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import log_ndtr
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.losses.integrals.axis import bounds_of, is_absent
 from numpyro_gvi.losses.integrals.route import STABLE_SUM, Route, rule
 from numpyro_gvi.losses.integrals.special import log_weighted_sum
 from numpyro_gvi.losses.integrals.truncated import log_window_integral_and_mass, window_route_name
-from numpyro_gvi.losses.integrals.weibull_window import as_weibull, log_hazard, log_window_integral
-from numpyro_gvi.tracing.wrappers import innermost, typical_value
+from numpyro_gvi.losses.integrals.weibull_window import as_weibull, log_window_integral
+from numpyro_gvi.tracing.precise import precise
+from numpyro_gvi.tracing.tail_masses import log_tails
+from numpyro_gvi.tracing.wrappers import bounds_of, element_mask, innermost, is_absent, typical_value
 
 
 class Censored(dist.Distribution):
@@ -27,7 +27,7 @@ class Censored(dist.Distribution):
     Parameters
     ----------
     base_dist
-        A continuous scalar distribution with a ``cdf``.
+        A continuous scalar distribution with a ``cdf``. If it is masked, so is the result.
     low, high
         The limits, for all rows or for each, inside the base's support. Infinite means no limit.
         An observation at or beyond a limit counts as censored there.
@@ -42,13 +42,19 @@ class Censored(dist.Distribution):
     arg_constraints: ClassVar[dict[str, Any]] = {}
     pytree_data_fields: tuple[str, ...] = ("base_dist", "low", "high")
 
+    def __new__(cls, base_dist: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # A mask is seen only on the outside of a likelihood, so the base's moves there.
+        if (mask := element_mask(base_dist)) is True or base_dist.event_shape:
+            return super().__new__(cls)
+        return cls(innermost(base_dist).expand(base_dist.batch_shape), *args, **kwargs).mask(mask)
+
     def __init__(self, base_dist: dist.Distribution, low: Any = -np.inf, high: Any = np.inf) -> None:
         family = type(innermost(base_dist))
         is_scalar = not base_dist.event_shape and bounds_of(base_dist.support) is not None
         if not is_scalar or base_dist.support.is_discrete or family.cdf is dist.Distribution.cdf:
             raise GVIError(
                 f"Censored needs a continuous scalar distribution with a cdf, which this {family.__name__} "
-                "is not. Apply to_event and mask to the Censored distribution, not to its base."
+                "is not. Apply to_event to the Censored distribution, not to its base."
             )
         if not is_traced((low, high)) and not np.all(np.less(low, high)):
             raise GVIError("Censored needs low < high in every row. Use an infinite limit for none.")
@@ -67,13 +73,19 @@ class Censored(dist.Distribution):
     def log_prob(self, value: Any) -> Array:
         at_low, at_high = self.log_masses()
         below, above = jnp.less_equal(value, self.low), jnp.greater_equal(value, self.high)
-        between = self.base_dist.log_prob(jnp.where(below | above, typical_value(self.base_dist), value))
+        between = precise(self.base_dist).log_prob(
+            jnp.where(below | above, typical_value(self.base_dist), value)
+        )
         log_density = jnp.where(below, at_low, jnp.where(above, at_high, between))
         return jnp.broadcast_to(log_density, jnp.broadcast_shapes(log_density.shape, self.batch_shape))
 
     def log_masses(self) -> tuple[Array, Array]:
         """The log-probabilities of being censored at ``low`` and at ``high``."""
-        return self._log_tail(self.low, -1), self._log_tail(self.high, 1)
+        base, (low, high), nothing = precise(self.base_dist), self._limits(), jnp.asarray(-jnp.inf)
+        return (
+            nothing if low is None else log_tails(base, low)[0],
+            nothing if high is None else log_tails(base, high)[1],
+        )
 
     def log_between(self, power: Any) -> Array:
         """The power integral of the density between the limits."""
@@ -90,20 +102,6 @@ class Censored(dist.Distribution):
 
     def route_name(self) -> str:
         return STABLE_SUM if self._closed_weibull() else window_route_name(self.base_dist)
-
-    def _log_tail(self, limit: Any, side: int) -> Array:
-        base, is_open = self.base_dist, jnp.isinf(limit)
-        limit = jnp.where(is_open, typical_value(base), limit)
-        if type(base) in (dist.Normal, dist.LogNormal):
-            point = limit if type(base) is dist.Normal else jnp.log(limit)
-            log_mass = log_ndtr(side * (base.loc - point) / base.scale)
-        elif weibull := as_weibull(base):
-            hazard = jnp.exp(log_hazard(*weibull, limit))
-            log_mass = jnp.log(-jnp.expm1(-hazard)) if side < 0 else -hazard
-        else:
-            mass = base.cdf(limit) if side < 0 else 1 - base.cdf(limit)
-            log_mass = jnp.log(jnp.maximum(mass, 1e-18))
-        return jnp.where(is_open, -jnp.inf, log_mass)
 
 
 @rule(Censored)

@@ -10,14 +10,15 @@ import numpyro.distributions as dist
 from jax import Array
 
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.losses.integrals.axis import Axis, bounds_of
+from numpyro_gvi.losses.integrals.axis import Axis
 from numpyro_gvi.losses.integrals.knots import knots_of, splits_for
 from numpyro_gvi.losses.integrals.lattice import HANDOVER, all_terms, both_edges, edge_terms, is_short
 from numpyro_gvi.losses.integrals.quadrature import Integrand, log_checked_integral
 from numpyro_gvi.losses.integrals.route import FINITE_SUM, QUADRATURE, STABLE_SUM, Route
 from numpyro_gvi.losses.integrals.special import log_weighted_sum
+from numpyro_gvi.tracing.precise import precise
 from numpyro_gvi.tracing.private import without_validation
-from numpyro_gvi.tracing.wrappers import innermost, typical_value
+from numpyro_gvi.tracing.wrappers import bounds_of, innermost, typical_value
 
 # Up to this many outcomes, adding them all is the safest way, as it assumes no smoothness.
 _LONGEST_LIST = 1024
@@ -40,7 +41,7 @@ def scalar_route(d: dist.Distribution) -> Route | None:
 
 def integrand_of(d: dist.Distribution, batch: tuple[int, ...]) -> Integrand:
     """The quadrature of a continuous scalar distribution, for each element of ``batch``."""
-    d = without_validation(d)
+    d = precise(without_validation(d))
     axis = Axis.between(*bounds_of(d.support) or (None, None))
     return Integrand(_log_density_of(d), axis, knots_of(d, batch), splits_for(d))
 

@@ -1,39 +1,24 @@
 """The power integral of a Normal that is cut off on one side."""
 
 import math
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from numpy.polynomial import chebyshev
-from scipy.special import erfcx
 
+from numpyro_gvi.foundation.normal_tails import scaled_tail
 from numpyro_gvi.foundation.numerics import stored
 from numpyro_gvi.losses.integrals.special import along
-
-
-@cache
-def _tail_coefficients(degree: int) -> np.ndarray:
-    """Of the polynomial in ``2t - 1`` that is ``Φ(-x) exp(x² / 2) / t``, where ``t = 3 / (3 + x)``."""
-
-    def smooth(u: Any) -> Any:
-        t = (u + 1) / 2
-        return erfcx((3 / t - 3) / math.sqrt(2)) / (2 * t)
-
-    return chebyshev.cheb2poly(chebyshev.chebinterpolate(smooth, degree))
 
 
 def _mass_and_height(x: Array) -> tuple[Array, Array]:
     """``Φ(x)`` and ``φ(x)``; below 0, both over ``exp(-x² / 2)``."""
     below = x < 0
-    t, scaled = 3 / (3 + jnp.where(below, -x, x)), jnp.zeros_like(x)
-    for coefficient in _tail_coefficients(8 if x.dtype == np.float32 else 24)[::-1]:
-        scaled = scaled * (2 * t - 1) + float(coefficient)
+    tail = scaled_tail(jnp.where(below, -x, x))
     height = jnp.exp(jnp.where(below, 0.0, -(x**2) / 2))
-    return stored(jnp.where(below, t * scaled, 1 - t * scaled * height)), height / math.sqrt(2 * math.pi)
+    return stored(jnp.where(below, tail, 1 - tail * height)), height / math.sqrt(2 * math.pi)
 
 
 @jax.custom_jvp

@@ -10,18 +10,10 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.lax import stop_gradient
 
-from numpyro_gvi.losses.integrals.axis import Axis, bounds_of
+from numpyro_gvi.losses.integrals.axis import Axis
 from numpyro_gvi.losses.integrals.special import leading
-from numpyro_gvi.tracing.wrappers import innermost
+from numpyro_gvi.tracing.wrappers import TRUNCATIONS, bounds_of, innermost
 
-TRUNCATIONS = (
-    dist.LeftTruncatedDistribution,
-    dist.RightTruncatedDistribution,
-    dist.TwoSidedTruncatedDistribution,
-    dist.LeftTruncatedGamma,
-    dist.RightTruncatedGamma,
-    dist.TwoSidedTruncatedGamma,
-)
 _LIGHT_TAILED = np.array([-7.0, -3.0, 0.0, 3.0, 7.0])
 _HEAVY_TAILED = np.array([-40.0, -10.0, -2.5, 0.0, 2.5, 10.0, 40.0])
 _LOCATION_SCALE = {

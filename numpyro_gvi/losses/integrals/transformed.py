@@ -9,14 +9,13 @@ from jax import Array
 from numpyro.distributions import transforms
 from numpyro.distributions.util import sum_rightmost
 
-from numpyro_gvi.losses.integrals.axis import bounds_of
 from numpyro_gvi.losses.integrals.dispatch import route_of
 from numpyro_gvi.losses.integrals.general import integrand_of
 from numpyro_gvi.losses.integrals.quadrature import log_checked_integral
 from numpyro_gvi.losses.integrals.route import CLOSED_FORM, QUADRATURE, NoRouteError, Route, rule
 from numpyro_gvi.losses.integrals.sampling import sampled_route
 from numpyro_gvi.losses.integrals.vector_forms import multivariate_normal
-from numpyro_gvi.tracing.wrappers import element_mask, innermost, typical_value
+from numpyro_gvi.tracing.wrappers import bounds_of, element_mask, innermost, typical_value
 
 _LINEAR = (
     transforms.AffineTransform,

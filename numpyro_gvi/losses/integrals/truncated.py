@@ -5,16 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import log_ndtr
 
-from numpyro_gvi.losses.integrals.axis import is_absent
 from numpyro_gvi.losses.integrals.general import integrand_of
 from numpyro_gvi.losses.integrals.half_line import log_half_line_factor
-from numpyro_gvi.losses.integrals.knots import TRUNCATIONS
 from numpyro_gvi.losses.integrals.quadrature import log_integral_and_mass
 from numpyro_gvi.losses.integrals.route import CLOSED_FORM, QUADRATURE, Route, rule
 from numpyro_gvi.losses.integrals.scalar_forms import normal
-from numpyro_gvi.tracing.wrappers import innermost
+from numpyro_gvi.tracing.tail_masses import log_mass, scaled_normal_mass
+from numpyro_gvi.tracing.wrappers import TRUNCATIONS, innermost, is_absent, window_of
 
 # No Normal mass that a float can hold lies this many standard deviations out.
 _FAR = 1e4
@@ -33,14 +31,13 @@ def log_window_integral_and_mass(
         window = jnp.asarray(low, float), jnp.asarray(high, float)
         return log_integral_and_mass(integrand_of(base, batch)._replace(window=window), power)
     bare = innermost(base)
+    narrowed = log_mass(_narrowed(bare, power), low, high)
+    return normal(bare, power) + narrowed, log_mass(bare, low, high)
 
-    def log_share(narrowing: Any) -> Array:
-        start, end = (narrowing * _standardised(bare, jnp.asarray(x, float)) for x in (low, high))
-        if is_absent(high):
-            return log_ndtr(-start)
-        return log_ndtr(end) if is_absent(low) else _log_normal_mass(start, end)
 
-    return normal(bare, power) + log_share(jnp.sqrt(1 + power)), log_share(1.0)
+def _narrowed(base: Any, power: Any) -> dist.Normal:
+    """The Normal whose density is in proportion to ``p^(1+power)``."""
+    return dist.Normal(base.loc, base.scale / jnp.sqrt(1 + power), validate_args=False)
 
 
 def _standardised(base: Any, end: Array) -> Array:
@@ -48,24 +45,20 @@ def _standardised(base: Any, end: Array) -> Array:
     return jnp.where(is_open, jnp.sign(end) * _FAR, (jnp.where(is_open, 0.0, end) - base.loc) / base.scale)
 
 
-def _log_normal_mass(low: Array, high: Array) -> Array:
-    # Reflect a window in the right tail, where the distribution function rounds to 1.
-    reflect = low + high > 0
-    lower, upper = log_ndtr(jnp.stack([jnp.where(reflect, -high, low), jnp.where(reflect, -low, high)]))
-    return upper + jnp.log(-jnp.expm1(lower - upper))
-
-
 @rule(*TRUNCATIONS)
 def _truncated(d: Any) -> Route:
     def log_integral(power: Any, _: Array) -> Array:
-        window = getattr(d, "low", -jnp.inf), getattr(d, "high", jnp.inf)
+        window = window_of(d)
         if window_route_name(d.base_dist) == CLOSED_FORM and any(map(is_absent, window)):
             side, end = (-1, window[0]) if is_absent(window[1]) else (1, window[1])
             # With a scale for each row, its two gradients are summed over the rows together.
             base = dist.Normal(d.base_dist.loc, jnp.broadcast_to(d.base_dist.scale, d.batch_shape))
             z = side * _standardised(base, jnp.asarray(end, float))
             return normal(base, power) + log_half_line_factor(z, 1 + power)
-        log_raised, log_mass = log_window_integral_and_mass(d.base_dist, *window, d.batch_shape, power)
-        return log_raised - (1 + power) * log_mass
+        if window_route_name(d.base_dist) == CLOSED_FORM:
+            raised, mass = (scaled_normal_mass(_narrowed(d.base_dist, own), *window)[0] for own in (power, 0))
+            return normal(d.base_dist, power) + raised - (1 + power) * mass
+        raised, mass = log_window_integral_and_mass(d.base_dist, *window, d.batch_shape, power)
+        return raised - (1 + power) * mass
 
     return Route(window_route_name(d.base_dist), log_integral)

@@ -25,7 +25,7 @@ def as_weibull(base: dist.Distribution) -> tuple[Any, Any] | None:
     return (base.scale, base.concentration) if type(base) is dist.Weibull else None
 
 
-def log_hazard(scale: Any, concentration: Any, limit: Array) -> Array:
+def _log_hazard(scale: Any, concentration: Any, limit: Array) -> Array:
     """The log of the cumulative hazard."""
     is_inside = (limit > 0) & jnp.isfinite(limit)
     own = concentration * jnp.log(jnp.where(is_inside, limit, 1.0) / scale)
@@ -78,7 +78,7 @@ def log_window_integral(
 
     def up_to(limit: Any) -> Array:
         return log_lower_gamma(
-            shape, jnp.log1p(power) + log_hazard(scale, concentration, jnp.asarray(limit, float))
+            shape, jnp.log1p(power) + _log_hazard(scale, concentration, jnp.asarray(limit, float))
         )
 
     part = gammaln(shape) if high is None else up_to(high)
