@@ -73,6 +73,13 @@ def with_true_batch(law: Distribution) -> Distribution:
     return twin
 
 
+def with_support(law: Distribution, support: Any) -> Distribution:
+    """A copy with this support, for a class such as ``Levy`` that loses its own in ``jax.tree.map``."""
+    twin = copy.copy(law)
+    twin._support = support
+    return twin
+
+
 def validates(distribution: Distribution) -> bool:
     """Whether ``log_prob`` checks that its argument is in the support."""
     return distribution._validate_args

@@ -10,7 +10,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.tracing.private import mask_of, with_true_batch
+from numpyro_gvi.tracing.private import mask_of, with_support, with_true_batch
 
 WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution)
 _LOCATION_SCALE_TRUNCATIONS = (
@@ -73,7 +73,8 @@ def base_of(wrapper: Any) -> dist.Distribution:
         is_padded = jnp.ndim(leaf) == len(wrapper.batch_shape) and set(jnp.shape(leaf)[:extra]) == {1}
         return jnp.reshape(leaf, jnp.shape(leaf)[extra:]) if is_padded else leaf
 
-    return with_true_batch(jax.tree.map(trimmed, base)) if extra > 0 else base
+    base = with_true_batch(jax.tree.map(trimmed, base)) if extra > 0 else base
+    return with_support(base, wrapper.support) if base.support is None else base
 
 
 def bounds_of(support: Any) -> tuple[Any, Any] | None:

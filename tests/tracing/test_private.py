@@ -79,3 +79,7 @@ def test_building_with():
 def test_with_true_batch():
     stacked = private.with_true_batch(jax.vmap(dist.LogNormal)(jnp.zeros(3)))
     assert stacked.batch_shape == stacked.base_dist.batch_shape == (3,)
+
+
+def test_with_support():
+    assert private.with_support(dist.Levy(0.0, 1.0), dist.constraints.real).support is dist.constraints.real
