@@ -102,6 +102,11 @@ def test_integers_that_are_read_rightly_pass(flags):
     np.testing.assert_array_equal(model.run(data, {}, KEY).sites["days"]["fn"].censored, DIED == 0)
 
 
+def test_flags_over_a_masked_base_are_refused_with_the_form_to_use():
+    with pytest.raises(GVIError, match=r"'days' censors a masked .* to the censored distribution"):
+        fit(observing(lambda law, died: Right(law.mask(DAYS > 100), died == 0)), DIED)
+
+
 def test_one_row_censored_far_out_and_what_is_predicted():
     days, died = 300 * np.random.default_rng(0).weibull(1.5, 500), np.arange(500) > 0
     days[0] = 30_000

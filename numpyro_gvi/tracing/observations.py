@@ -10,7 +10,14 @@ from jax import Array
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.tracing.precise import precise
-from numpyro_gvi.tracing.wrappers import innermost, over_event, split_mask, typical_value
+from numpyro_gvi.tracing.wrappers import (
+    CENSORINGS,
+    WRAPPERS,
+    innermost,
+    over_event,
+    split_mask,
+    typical_value,
+)
 
 
 class PlateRows(NamedTuple):
@@ -55,6 +62,11 @@ class Observation:
     @classmethod
     def of(cls, name: str, distribution: dist.Distribution, value: Any, **fields: Any) -> Self:
         """Build one from a distribution that may be masked."""
+        if isinstance(law := innermost(distribution), CENSORINGS) and isinstance(law.base_dist, WRAPPERS):
+            raise GVIError(
+                f"Site {name!r} censors a masked or expanded distribution, which has no cdf. Apply mask, "
+                "expand and to_event to the censored distribution, and not to its base."
+            )
         bare, mask = split_mask(distribution)
         observation = cls(name, bare, jnp.asarray(value), **fields)
         return observation if mask is True else observation.only(mask)

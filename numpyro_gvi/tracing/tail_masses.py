@@ -129,9 +129,9 @@ def _in_proportion(below: Array, above: Array) -> Tails:
     return jnp.log(below / (below + above)), jnp.log(above / (below + above))
 
 
-def _from_cdf(law: Any, x: Array, cdf: Array | None = None) -> Tails:
+def _from_cdf(law: Any, x: Array, stand_in: Any = None) -> Tails:
     """Any law: its ``cdf`` in the bulk, and a sum over its density in a tail."""
-    law, cdf = without_validation(law), law.cdf(x) if cdf is None else cdf
+    law, cdf = without_validation(law), stop_gradient(law.cdf(x))
     is_upper = cdf > 0.5
     mass = jnp.where(is_upper, 1 - cdf, cdf)
     if law.support.is_discrete:
@@ -143,7 +143,10 @@ def _from_cdf(law: Any, x: Array, cdf: Array | None = None) -> Tails:
     # The nodes may miss a second mode in the tail, which the cdf then shows.
     agrees = jnp.abs(jnp.exp(stop_gradient(summed)) / mass - 1) < 0.02
     is_far = (mass < 50 * jnp.finfo(x.dtype).eps) | ((mass < _few_digits(x)) & agrees)
-    return _from_smaller(jnp.where(is_far, summed, jnp.log(jnp.where(is_far, 1.0, mass))), is_upper)
+    # Far out, the slope of the cdf can be 0 * inf.
+    cdf = law.cdf(jnp.where(is_far, typical_value(law) if stand_in is None else stand_in, x))
+    mass = jnp.where(is_far, 1.0, jnp.where(is_upper, 1 - cdf, cdf))
+    return _from_smaller(jnp.where(is_far, summed, jnp.log(mass)), is_upper)
 
 
 def _from_hazard(log_hazard: Array) -> Tails:
@@ -174,9 +177,12 @@ def _symmetric(log_beyond: Callable[[Array], Array]) -> Callable[[Any, Array], T
 def _student(d: Any, x: Array) -> Tails:
     """NumPyro's cdf has a slope of NaN at the centre, where one node of Gauss's rule is exact enough."""
     is_central = jnp.abs(x - d.loc) < _few_digits(x) ** 0.5 * d.scale
-    central = 0.5 + (x - d.loc) * jnp.exp(d.log_prob(d.loc + (x - d.loc) / math.sqrt(3)))
-    x = jnp.where(is_central, d.loc + d.scale, x)
-    return _from_cdf(d, x, jnp.where(is_central, central, d.cdf(x)))
+    step, aside = jnp.where(is_central, x - d.loc, 0.0), d.loc + d.scale
+    shift = step * jnp.exp(d.log_prob(d.loc + step / math.sqrt(3)))
+    below, above = _from_cdf(d, jnp.where(is_central, aside, x), aside)
+    return jnp.where(is_central, jnp.log(0.5 + shift), below), jnp.where(
+        is_central, jnp.log(0.5 - shift), above
+    )
 
 
 def _negative_binomial(d: Any, count: Array) -> Tails:

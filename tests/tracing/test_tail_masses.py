@@ -128,6 +128,7 @@ LAWS = {
     "HalfCauchy": (dist.HalfCauchy, lambda s: stats.halfcauchy(scale=s), (2,), [1e-9, 1, 500, 1e9]),
     "InverseGamma": (lambda r: dist.InverseGamma(3.0, r), lambda r: stats.invgamma(3, scale=r), (2,), [0.005, 1, 1e6]),
     "Levy": (lambda s: dist.RightCensoredDistribution(dist.Levy(1.0, s)), lambda s: stats.levy(1, s), (2,), [1e9]),
+    "SoftLaplace": (dist.SoftLaplace, stats.hypsecant, (1, 2), [-400, 2, 400]),
     "Pareto": (dist.Pareto, lambda s, a: stats.pareto(a, scale=s), (2, 3), [2.5, 1e9]),
     "Uniform": (dist.Uniform, lambda a, b: stats.uniform(a, b - a), (-1, 2), [-0.9, 0, 1.9]),
     "own": (Own, lambda k, s: stats.fisk(k, scale=s), (3, 2), [1e-6, 2, 15, 1e6]),
