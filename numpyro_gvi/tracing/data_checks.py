@@ -12,7 +12,6 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_gvi.tracing.flags import MisreadFlags, misread
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.findings import LostDigits
 from numpyro_gvi.foundation.compiling import options_for_one_run, remembered
@@ -20,6 +19,7 @@ from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.foundation.sharding import local_parts, replication
 from numpyro_gvi.tracing.arguments import Data, arrays_in, as_array, is_foreign
+from numpyro_gvi.tracing.flags import MisreadFlags, misread
 from numpyro_gvi.tracing.integers import (
     Detector,
     dropped,

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro import handlers
 
-from numpyro_gvi.tracing.private import building_with
 from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.isolation import HANDLERS
@@ -25,6 +24,7 @@ from numpyro_gvi.tracing.integers import detectors_for
 from numpyro_gvi.tracing.layout import Layout, analyse, check_shapes
 from numpyro_gvi.tracing.model_run import ModelRun, at_typical_values, from_unconstrained
 from numpyro_gvi.tracing.plates import Sites, Subsampled, UseRows
+from numpyro_gvi.tracing.private import building_with
 from numpyro_gvi.tracing.row_mixtures import drawn_by_row, find_mixtures, mixed
 from numpyro_gvi.tracing.unusable import blamed
 from numpyro_gvi.tracing.wrappers import innermost
