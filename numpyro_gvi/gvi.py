@@ -148,7 +148,13 @@ class GVI(SVI):
         names = "init_params", "init_state", "checkpoint", "calibrate_by"
         options = {name: kwargs.pop(name, None) for name in names}
         steps = count(kwargs.pop("max_steps", MAX_STEPS), "max_steps")
-        return self._request(rng_key, steps=steps, progress_bar=progress_bar, **options)
+        return self._request(
+            rng_key,
+            steps=steps,
+            progress_bar=progress_bar,
+            refines=bool(kwargs.pop("refine", True)),
+            **options,
+        )
 
     def _showing(self, problem: Problem) -> Problem:
         """Set the attributes that SVI's users read."""
@@ -278,6 +284,7 @@ class GVI(SVI):
         init_state: SVIState | None = None,
         checkpoint: PathLike | None = None,
         calibrate_by: Any = None,
+        refine: bool = True,
         **kwargs: Any,
     ) -> Posterior:
         """Find a start, optimise until the posterior has settled, and check the result.
@@ -302,10 +309,15 @@ class GVI(SVI):
         calibrate_by
             A plate's name, or a label for each row. A ``"calibrated"`` weight then takes those groups for
             independent, and not the rows within them.
+        refine
+            Whether to go on to draws from the exact optimum where the default guide fails its check. Without
+            that, the result is always a guide, and has a note if it is not accurate.
         """
         options = {"init_params": init_params, "init_state": init_state, "checkpoint": checkpoint}
         request = self._fit_request(
-            rng_key, progress_bar, options | {"max_steps": max_steps, "calibrate_by": calibrate_by}
+            rng_key,
+            progress_bar,
+            options | {"max_steps": max_steps, "calibrate_by": calibrate_by, "refine": refine},
         )
         result = path.fit(request, args, kwargs)
         self._showing(result.problem)

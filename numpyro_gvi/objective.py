@@ -256,22 +256,43 @@ class Objective(Node):
 
         def lay_out(objective: Objective, data: Data, params: Params, key: Array) -> None:
             noise = program.noise(key, 1)
-            observations = program.run(data, params, program.centre(noise.rows)).model.observations
-            for name, loss in objective.losses(layout).items():
-                _check_density(loss, observations[name])
-                routes = ["discrete latents summed out"] * (layout.joins_rows or name in layout.mixtures)
-                routes += [] if layout.joins_rows else [loss.estimator(observations[name])]
-                plan.estimators[name] = f"{type(loss).__name__}: {', '.join(routes)}"
+            plan.estimators.update(
+                objective._routes(program.run(data, params, program.centre(noise.rows)).model, layout)
+            )
             objective.terms(program, data, Setting(params, None, {}, 0), noise, key, observe=observe)
 
         shapes = program.param_shapes | program.mutable_shapes
-        inputs = program.model.data_shapes, shapes, fixed_key()
+        self._traced_by(lay_out, program.model.data_shapes, shapes, fixed_key())
+        return plan
+
+    def check_losses(self, model: BoundModel) -> None:
+        """The part of `plan` that needs no guide."""
+
+        def lay_out(objective: Objective, data: Data) -> None:
+            objective._routes(model.run(data, {}, fixed_key()), model.layout)
+
+        leaves, structure = jax.tree.flatten(self)
+        key = "losses", model.key, structure, tuple(map(jnp.shape, leaves))
+        remembered(key, lambda: self._traced_by(lay_out, model.data_shapes))
+
+    def _routes(self, run: ModelRun, layout: Layout) -> dict[str, str]:
+        found, observations = {}, run.observations
+        for name, loss in self.losses(layout).items():
+            _check_density(loss, observations[name])
+            if not layout.joins_rows:
+                loss.row_weights(observations[name])
+            routes = ["discrete latents summed out"] * (layout.joins_rows or name in layout.mixtures)
+            routes += [] if layout.joins_rows else [loss.estimator(observations[name])]
+            found[name] = f"{type(loss).__name__}: {', '.join(routes)}"
+        return found
+
+    def _traced_by(self, lay_out: Callable[..., None], *inputs: Any) -> None:
         try:
             jax.eval_shape(lay_out, self, *inputs)
         except GVIError as error:
             refusal = error
         else:
-            return plan
+            return
         # Closed over, the objective's numbers appear in the message.
         jax.eval_shape(partial(lay_out, self), *inputs)
         raise refusal

@@ -1,36 +1,69 @@
 """The one way through the package: a request goes in, and a result comes out."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jax import Array
 from numpyro.infer.svi import SVIRunResult
 
 from numpyro_gvi.assessment.assess import assess, ending_of_run
-from numpyro_gvi.checking.preparation import prepare
-from numpyro_gvi.checking.stages import improved, may_stop_early, will_be_checked
+from numpyro_gvi.checking.stages import last_stages, may_be_rough, refined, with_nested_guide
 from numpyro_gvi.defences.defend import defended, doubts
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.findings import Interrupted
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.foundation.sharding import on_device
+from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
+from numpyro_gvi.loop.by_curvature import by_curvature
+from numpyro_gvi.loop.checkpoint import holds_steps
 from numpyro_gvi.loop.optimise import optimise
+from numpyro_gvi.losses.loss import Loss
+from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem, bind
 from numpyro_gvi.problem.request import Request
-from numpyro_gvi.result.finished import Result
-from numpyro_gvi.start.initial_state import begin
+from numpyro_gvi.result.finished import Ending, Result, Solve
+from numpyro_gvi.start.initial_state import begin, goes_by_curvature
+from numpyro_gvi.start.landscape import MOST_FOR_NEWTON
+from numpyro_gvi.step.placement import Placement, as_state
 from numpyro_gvi.step.stepper import RESERVED, Tracker, tracker_of
 from numpyro_gvi.tuning.tune import has_choices, pilot_objective, scaled_pilot, tune
+
+_INTERRUPTED = (
+    "It was interrupted before it had made its choices and its check. To go on, call fit with "
+    "init_state=posterior.state."
+)
 
 
 def solve(problem: Problem) -> Result:
     """One optimisation. Every fit, run and refit is a call of this."""
-    problem, state = begin(replace(problem, data=on_device(problem.data)))
-    result = optimise(problem, state)
+    begun, reached = begin(replace(problem, data=on_device(problem.data)))
+    result = None
+    if goes_by_curvature(begun):
+        result = None if holds_steps(begun) else by_curvature(begun, reached)
+        begun = begun.changed(takes_steps=True)
+        # A large model's rough start has no width.
+        if result is None and isinstance(reached, Placement) and begun.stepper.layout.size > MOST_FOR_NEWTON:
+            begun, reached = begin(begun.changed(init_state=None))
+    result = result or optimise(begun, as_state(begun.stepper, reached, begun.request.rng_key))
     return result.adding(*assess(result))
 
 
+def _stages(problem: Problem, asked: Objective, solve: Solve) -> Iterator[Result]:
+    """Ever better answers."""
+    pilot = defended(replace(problem, data=on_device(problem.data)), solve)
+    yield pilot
+    result = tune(asked, pilot, solve)
+    yield result
+    result = result.adding(*doubts(result, pilot))
+    yield result
+    if problem.request.checks:
+        yield from last_stages(result, solve)
+
+
 def fit(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
-    """Solve with a number for each of the loss's open choices, refit until those are made, and check."""
+    """Take the fit through its stages. Ctrl-C ends it with the best answer so far."""
     asked = request.objective
     if is_traced((request.rng_key, args, kwargs, asked)):
         raise GVIError(
@@ -38,12 +71,25 @@ def fit(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
         )
     problem = bind(request.changed(objective=pilot_objective(asked)), args, kwargs, streams=True)
     problem = problem.changed(objective=scaled_pilot(asked, problem))
-    problem = problem.changed(rough=may_stop_early(problem) and not has_choices(asked))
-    prepare(problem, checked=will_be_checked(problem))
-    pilot = defended(replace(problem, data=on_device(problem.data)), solve)
-    result = tune(asked, pilot, solve)
-    result = result.adding(*doubts(result, pilot))
-    return improved(result, solve) if request.checks else result
+    problem = problem.changed(rough=may_be_rough(problem) and not has_choices(asked))
+    answers: list[Result] = []
+
+    def watched(problem: Problem) -> Result:
+        result = solve(problem)
+        answers.extend([] if answers else [result])
+        if result.ending is Ending.INTERRUPTED:
+            raise KeyboardInterrupt
+        return result
+
+    try:
+        for answer in _stages(problem, asked, watched):
+            answers[:] = [answer]
+    except KeyboardInterrupt:
+        if not answers:
+            raise
+        if answers[0].ending is not Ending.INTERRUPTED:
+            return replace(answers[0], ending=Ending.INTERRUPTED).adding(Interrupted(_INTERRUPTED))
+    return answers[0]
 
 
 def adopt(problem: Problem, run: SVIRunResult) -> Result:
@@ -57,3 +103,35 @@ def adopt(problem: Problem, run: SVIRunResult) -> Result:
     result = Result(problem, state, losses, ending_of_run(problem, state, losses))
     result = result.adding(*assess(result))
     return result.adding(*doubts(result, result))
+
+
+def with_best_gaussian(result: Result) -> Result:
+    """The first stage at the objective's own minimum, which one that a nest placed is only near."""
+    if result.nest is None:
+        return result
+    problem = result.continued({}).changed(progress_bar=False)
+    found = solve(
+        problem.changed(
+            rough=problem.stepper.layout.size > FULL_RANK_LIMIT,
+            takes_steps=problem.stepper.layout.size > FULL_RANK_LIMIT,
+        )
+    )
+    return found.adding(nest=result.nest) if found.verdict.status == "converged" else result
+
+
+def with_best_guide(result: Result) -> Result:
+    """For the reports that need a density, where the answer is the chains' draws."""
+    guided = replace(result, chains=None, is_refined=False)
+    return (
+        with_nested_guide(guided, solve)
+        if guided.sequel is None
+        and guided.own.layout.is_hierarchical
+        and type(guided.own.program.guide) is DefaultGuide
+        else guided
+    )
+
+
+def refit(result: Result, losses: dict[str, Loss], rng_key: Array) -> Result:
+    """The fit with these sites' losses changed, as an answer of the same kind."""
+    found = solve((result if result.chains else result.sequel or result).continued(losses))
+    return refined(found, rng_key, False) if result.chains and found.verdict.status == "converged" else found

@@ -56,10 +56,6 @@ class Posterior:
         The fitted parameters, as ``Predictive(model, guide=gvi.guide, params=...)`` takes them.
     losses
         The objective's estimate at each step.
-    state
-        The state from which ``init_state=`` resumes.
-    estimators
-        For each site, how its term of the objective was computed.
 
     Examples
     --------
@@ -80,7 +76,17 @@ class Posterior:
 
     def _show(self, source: Live | Restored) -> None:
         self._source, self.status, self.notes = source, source.status, source.notes
-        self.state, self.losses, self.estimators = source.state, source.losses, source.estimators
+        self.losses = source.losses
+
+    @property
+    def estimators(self) -> dict[str, str]:
+        """For each site, how its term of the objective was computed."""
+        return self._source.estimators
+
+    @property
+    def state(self) -> Any:
+        """The state from which ``init_state=`` resumes."""
+        return self._source.state
 
     @property
     def _live(self) -> Live:
@@ -235,9 +241,7 @@ class Posterior:
     def _guided(self, what: str) -> Fitted:
         """The fit, for a report that needs its guide's density."""
         self._require_own_objective(what)
-        if self._live.result.chains is not None:
-            raise GVIError(f"{what}() is a report on a guide. Call it on the posterior that was refined.")
-        return self._fitted
+        return self._live.guided.fitted
 
     def shares(self) -> Any:
         """A data frame of each site's share of the objective, with its error and its estimator.
@@ -246,7 +250,7 @@ class Posterior:
         Gaussian stage's, and a last row has what the nested stage changed, so the sum is still the objective.
         """
         self._guided("shares")
-        return shares_table(self._live.result)
+        return shares_table(self._live.guided)
 
     def adversary(self, rng_key: Array, *, annealed: bool = False) -> Adversary:
         """The dual game's report: does the prior fight the data, and is the guide too stiff?
@@ -260,7 +264,7 @@ class Posterior:
             raise GVIError("The model has no continuous latent site, so there is no prior to play against.")
         require_spread(self._fitted, "adversary()")
         names = self._live.user_labels(self._fitted.labels)
-        return Adversary(Game(self._fitted, checked(rng_key)), annealed, names=names)
+        return Adversary(Game(self._guided("adversary"), checked(rng_key)), annealed, names=names)
 
     def loo(
         self,
@@ -318,7 +322,7 @@ class Posterior:
     def _response(self) -> LinearResponse:
         require_smooth_guide(self._live.result.own, "influence()")
         # The nested guide has too many parameters to differentiate in, and the same means to first order.
-        return LinearResponse(self._live.result.own)
+        return LinearResponse(self._live.gaussian)
 
     def bound(
         self,

@@ -41,7 +41,7 @@ def mean_and_error(elbo, gvi, params, count=4000):
 @pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.GuideMisfit")
 def test_the_plain_objective_is_numpyros_elbo(model):
     gvi = GVI(model)
-    posterior = gvi.fit(KEY, progress_bar=False)
+    posterior = gvi.fit(KEY, progress_bar=False, refine=False)
     assert posterior.status == "converged"
     wanted, error = mean_and_error(Trace_ELBO(), gvi, posterior.params)
     shares = posterior.shares()

@@ -34,8 +34,8 @@ def data(phones):
 def test_the_printed_form_can_be_acted_on(phones):
     text = " ".join(str(phones).split())
     assert text.startswith("Posterior: converged") and "b[1]" in text
-    assert "y: BetaLoss: power integral: closed form" in text and "b, sigma: KL: Monte Carlo" in text
-    assert "(7 of 24, weight below 0.1): 1964, 1965, 1966, 1967, 1968, 1969, 1970." in text
+    assert "y: BetaLoss: power integral: closed form" in text and "b: KL: closed form" in text
+    assert "(8 of 24, weight below 0.1): 1963, 1964, 1965, 1966, 1967, 1968, 1969, 1970." in text
 
 
 def test_draws_in_blocks_are_those_of_one_pass(phones, monkeypatch):

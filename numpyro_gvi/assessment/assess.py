@@ -27,7 +27,7 @@ _UNSETTLED = {
 def assess(result: Result) -> list[Finding]:
     """The likeliest cause comes first."""
     request = result.problem.request
-    if is_traced(result.state):
+    if is_traced(result.reached):
         return []
     if result.ending is Ending.INTERRUPTED and not request.until_settled:
         return [Interrupted(INTERRUPTED_RUN)]

@@ -1,6 +1,7 @@
 """Signs that a fit, though it has ended, is no answer."""
 
 import math
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -16,14 +17,15 @@ from numpyro_gvi.findings import (
 )
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.guides.default import DefaultGuide, gaussian_parts
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_weights import SiteRows
 from numpyro_gvi.result.slopes import divergence_slope, slopes
-from numpyro_gvi.start.search import MOST_FOR_NEWTON
+from numpyro_gvi.start.landscape import MOST_FOR_NEWTON
 from numpyro_gvi.step.monitor import moments
-from numpyro_gvi.step.stepper import tracker_of
+from numpyro_gvi.step.placement import start_log_sd
 from numpyro_gvi.tracing.data_checks import listed
 
 _SAFE = "KL() and Renyi(0.5) give a usable posterior."
@@ -132,16 +134,23 @@ def _has_collapsed(fitted: Fitted) -> bool:
     return bool(np.any(sd < _NO_SPREAD * np.maximum(np.abs(mean), 1e-3)))
 
 
+def guide_moments(fitted: Fitted) -> tuple[Any, Any]:
+    if type(fitted.program.guide) is not DefaultGuide or not fitted.layout.size:
+        return _moments(fitted)
+    loc, root = gaussian_parts(fitted.setting.params)
+    return loc, root if root.ndim == 1 else np.linalg.norm(root, axis=1)
+
+
 @sized_jit()
-def guide_moments(fitted: Fitted) -> tuple[Array, Array]:
+def _moments(fitted: Fitted) -> tuple[Array, Array]:
     return moments(fitted.program, fitted.data, fitted.setting.params)
 
 
 def _vague_prior(result: Result) -> Finding | None:
-    fitted, start_log_sd = result.fitted, np.asarray(tracker_of(result.state).start_log_sd)
-    if not start_log_sd.size or start_log_sd.size > MOST_FOR_NEWTON or fitted.program.pieces.points:
+    fitted, log_sd = result.fitted, np.asarray(start_log_sd(result.reached))
+    if not log_sd.size or log_sd.size > MOST_FOR_NEWTON or fitted.program.pieces.points:
         return None
-    widening = np.log(np.asarray(guide_moments(fitted)[1], float)).mean() - start_log_sd.mean()
+    widening = np.log(np.asarray(guide_moments(fitted)[1], float)).mean() - log_sd.mean()
     if not widening > math.log(_WIDENING):
         return None
     return VaguePrior(

@@ -3,28 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jax import Array
 
 from numpyro_gvi.assessment.health import guide_moments
 from numpyro_gvi.findings import Finding, Improper
-from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.result.finished import Result
-from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.tracing.data_checks import listed
 
 # In sds of the fit. A proper posterior falls by far more than `_LEVEL` nats on the way.
 _FAR, _LEVEL = 30.0, 3.0
 _MOST_TRIED, _ROUNDINGS = 64, 10
-
-
-@sized_jit()
-def _energies(fitted: Fitted, points: Array) -> Array:
-    def energy(point: Array) -> Array:
-        run = fitted.model_at(point)
-        return fitted.loss(run, fixed_key()) - fitted.log_prior(run)
-
-    return fitted.in_batches(energy, points)
 
 
 def improper_posterior(result: Result) -> Iterator[Finding]:
@@ -43,7 +30,7 @@ def improper_posterior(result: Result) -> Iterator[Finding]:
     else:
         moves = root[flat] @ root.T / np.linalg.norm(root[flat], axis=1)[:, None]
     points = np.vstack([loc, loc + _FAR * moves, loc - _FAR * moves]).astype(start.loc.dtype)
-    energies = np.asarray(_energies(fitted, points), float)
+    energies = fitted.energy.values(points)
     level = (energies[1:] < energies[0] + _LEVEL).reshape(2, -1).any(0)
     if root.ndim == 2 and root.any(1).all():
         eps, sd = np.finfo(start.loc.dtype).eps, np.linalg.norm(root, axis=1)

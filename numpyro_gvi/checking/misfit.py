@@ -9,17 +9,16 @@ LARGEST_SHIFT, LARGEST_FACTOR = 0.2, 1.2
 _LEVELS = (0.05, 0.5, 0.95)
 # A Normal's 90% interval, in sds.
 _WIDTH_IN_SDS = 3.29
-# Among many elements a few are off by chance, so a longer site is judged by its 95th percentile.
-_JUDGED_WHOLE = 20
 
 
 def quantiles(draws: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    return np.quantile(draws.astype(float), _LEVELS, 0, weights=weights, method="inverted_cdf")
-
-
-def worst(values: np.ndarray) -> int:
-    """The element that speaks for its site."""
-    return int(np.argsort(values)[int(0.95 * len(values)) if len(values) > _JUDGED_WHOLE else -1])
+    """Along the first axis. Sorting rows is several times as fast as NumPy's own weighted quantiles."""
+    rows, levels = np.ascontiguousarray(draws.T, float), np.array(_LEVELS)
+    if weights is None:
+        return np.sort(rows)[..., (levels * len(draws)).astype(int)].T
+    order = np.argsort(rows)
+    places = np.sum(np.cumsum(weights[order], -1)[..., None, :] < levels[:, None] * weights.sum(), -1)
+    return np.take_along_axis(rows, np.take_along_axis(order, np.minimum(places, len(draws) - 1), -1), -1).T
 
 
 class Misfit(NamedTuple):
@@ -48,20 +47,18 @@ class Misfit(NamedTuple):
 
     def score(self, errors: float = 0.0) -> float:
         """Above 1 if the site fails, with so many standard errors added."""
-        return max(own[worst(own)] for own in self.excess + errors * self.error)
+        return float(np.max(self.excess + errors * self.error))
+
+    @property
+    def by_chance(self) -> float:
+        """The standard errors by which the worst of so many elements is off."""
+        return float(np.sqrt(2 * np.log(len(self.shift))))
 
     def in_words(self, labels: list[str]) -> str:
-        moved, stretched = (worst(own) for own in self.excess)
+        moved, stretched = np.argmax(self.excess, 1)
         if self.excess[0, moved] > self.excess[1, stretched]:
             way = "high" if self.shift[moved] > 0 else "low"
             return f"the median of {labels[moved]} is {abs(self.shift[moved]):.2g} sd too {way}"
         width = self.width[stretched]
         way = f"only {100 * width:.2g}% as wide" if width < 1 else f"{width:.3g} times as wide"
         return f"the 90% interval of {labels[stretched]} is {way} as it should be"
-
-
-def stickiness(values: np.ndarray) -> np.ndarray:
-    """For each element, the share of its variance that lies between the chains: 1 if they do not move."""
-    low, high = np.quantile(values, [0.02, 0.98], (0, 1))
-    values = np.clip(values.astype(float), low, high)
-    return np.where(high > low, values.mean(0).var(0) / np.maximum(values.var((0, 1)), 1e-300), 0.0)

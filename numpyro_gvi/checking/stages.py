@@ -1,18 +1,31 @@
-"""The end of a fit: check the guide, and where the default one fails, fit its second stage and check that."""
+"""The end of a fit: check the guide, and where the default one fails, draw from the exact optimum."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import jax
 import numpy as np
 from jax import Array
 
 from numpyro_gvi.assessment.improper import improper_posterior
 from numpyro_gvi.assessment.rivals import rival_minimum
-from numpyro_gvi.checking.check import Examiner, why_unchecked
-from numpyro_gvi.checking.preparation import prepare
-from numpyro_gvi.checking.refine import refine
+from numpyro_gvi.checking import check
+from numpyro_gvi.checking.angles import turned_frame
+from numpyro_gvi.checking.check import why_unchecked
+from numpyro_gvi.checking.drawing import (
+    FOR_A_CHECK,
+    FOR_A_FIT,
+    LEAST_EFFECTIVE,
+    MOST_NUMBERS,
+    Drawn,
+    best_sampler,
+    draw,
+)
+from numpyro_gvi.checking.framing import Frame, GaussianFrame, frames_of
 from numpyro_gvi.divergences.schedule import frozen_at
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import (
+    Finding,
     GuideMisfit,
     Improper,
     Plateau,
@@ -21,10 +34,10 @@ from numpyro_gvi.findings import (
     Unreliable,
     Unsettled,
 )
-from numpyro_gvi.guides.default import BENDS, STAGE, DefaultGuide, gaussian_in
-from numpyro_gvi.guides.nested import scales_travel
-from numpyro_gvi.hierarchy.angles import angles_at_the_cut
-from numpyro_gvi.hierarchy.surrogate import nest
+from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_parts
+from numpyro_gvi.hierarchy.nest import Nest, nest_about
+from numpyro_gvi.hierarchy.nesting import nesting_of, with_small_core
+from numpyro_gvi.loop.by_curvature import best_gaussian
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Ending, Result, Solve
@@ -38,104 +51,182 @@ CHECK_FINDINGS = (GuideMisfit, Unconfirmed, Plateau, Improper)
 _MOST_ROWS_UNASKED = 10**6
 # Beyond this many coordinates, the sampled estimate of Rényi's divergence under the nested guide is biased.
 _MOST_FOR_A_PROPOSAL = 40
-# The second stage starts near its end, and its check judges it whether or not it has settled.
+# The nested guide starts near its end, and its check judges it whether or not it has settled.
 _MOST_STEPS = 4096
-# In the scales' sds: within this of where it was measured, a nesting still holds.
-_NEAR, _MOST_NESTINGS = 1.5, 4
 
 
-def checked_result(result: Result, rng_key: Array) -> Result:
+def _gaussian_near(result: Result) -> tuple[np.ndarray, np.ndarray]:
+    if type(result.own.program.guide) is DefaultGuide:
+        return gaussian_parts(result.own.setting.params)
+    points = check.guide_draws(result.own)[0]
+    return np.median(points, 0), np.ptp(np.quantile(points, [0.16, 0.84], 0), axis=0) / 2
+
+
+def _nest_of(result: Result) -> Nest | None:
+    return result.nest or nest_about(result.own.energy, *_gaussian_near(result))
+
+
+def _frames_for(result: Result) -> Iterable[Frame]:
+    energy, (loc, root) = result.own.energy, _gaussian_near(result)
+    if (frame := turned_frame(result.own, loc, root)) is not None:
+        return [frame]
+
+    def gaussian() -> list[Frame]:
+        is_fitted = root.ndim == 2 and result.nest is None
+        found = (
+            None
+            if is_fitted or len(loc) > FULL_RANK_LIMIT
+            else best_gaussian(energy, loc, root, roughly=True)
+        )
+        return [GaussianFrame(*(found[1:3] if found else (loc, root)))]
+
+    is_nested = energy.layout.is_hierarchical or len(loc) > FULL_RANK_LIMIT
+    return frames_of(nest, gaussian) if is_nested and (nest := _nest_of(result)) else gaussian()
+
+
+def _drawn(result: Result, rng_key: Array, budget: float, progress_bar: bool) -> Drawn:
+    random = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+    return draw(best_sampler(result.own.energy, _frames_for(result), random), budget, progress_bar)
+
+
+def _judged(
+    result: Result, method: str, misfits: check.Misfits, findings: list[Finding], points: np.ndarray
+) -> Result:
+    """The result with a check, and with what the places of its ``points`` show."""
+    result = result.without(RivalMinimum)
+    findings = [*findings, *rival_minimum(result, points)]
+    has_failed = any(not isinstance(each, Plateau) for each in findings)
+    if has_failed:
+        findings = list(improper_posterior(result)) or findings
+    return result.adding(
+        *findings,
+        check=check.as_check(result.own.layout, "failed" if has_failed else "passed", method, misfits),
+    )
+
+
+def _by_weights(result: Result) -> Result | None:
+    guide = (result.sequel or result).own
+    found = None if turned_frame(result.own, *_gaussian_near(result)) else check.by_weights(guide)
+    return found and _judged(result, found[1], found[0], [], check.guide_draws(guide)[0])
+
+
+def _against(result: Result, drawn: Drawn) -> tuple[Result, float]:
+    """The checked guide, and a score that is below 1 if it is right beyond doubt."""
+    guide = (result.sequel or result).own
+    points = check.guide_draws(guide)[0]
+    misfits, plateau = (
+        check.by_chains(guide, points, drawn.chains.points),
+        (each for each in drawn.chains.faults if isinstance(each, Plateau)),
+    )
+    checked = _judged(
+        result, check.method_of(drawn), misfits, [*check.faults_of(guide, misfits, drawn), *plateau], points
+    )
+    return checked, max(own.score(1) for own in misfits.values())
+
+
+def _with_chains(result: Result, drawn: Drawn) -> Result:
+    """The chains as the answer. Their check is that of one half of them against the other."""
+    chains, kept = drawn.chains, result.without(*CHECK_FINDINGS, Unsettled, Unreliable)
+    first, second = np.array_split(chains.points[:, :: 1 + chains.points[0].size // 20_000], 2)
+    misfits = check.by_chains(result.own, np.concatenate(first), second)
+    return _judged(
+        replace(kept, chains=chains),
+        check.method_of(drawn),
+        misfits,
+        chains.faults,
+        chains.points[:, ::8].reshape(-1, chains.points.shape[2]),
+    )
+
+
+def checked_result(result: Result, rng_key: Array, progress_bar: bool = False) -> Result:
     """The result with a new check of its guide."""
     result = result.without(*CHECK_FINDINGS)
     if reason := why_unchecked(result):
         return result.adding(check=Check("not checked", reason))
-    return _with_check(result, Examiner(result.fitted, rng_key))
+    if passed := _by_weights(result):
+        return passed
+    if any(piece.components for piece in result.own.program.pieces.pieces):
+        return result.adding(
+            check=Check("not checked", "importance sampling could not decide, and chains do not cross modes")
+        )
+    return _against(result, _drawn(result, rng_key, FOR_A_CHECK, progress_bar))[0]
 
 
-def _with_check(result: Result, examiner: Examiner) -> Result:
-    check, findings = examiner.check()
-    result = result.without(RivalMinimum)
-    if rivals := list(rival_minimum(result, examiner.drawn.points)):
-        check = replace(check, status="failed")
-    if check.status == "failed" and (improper := list(improper_posterior(result))):
-        return result.adding(*improper, check=check)
-    return result.adding(*findings, *rivals, check=check)
-
-
-def improved(result: Result, solve: Solve) -> Result:
-    """The fit's last stage, with its check."""
-    problem, layout = result.problem, result.problem.stepper.layout
+def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
+    """Ever better answers, of which the last has its check."""
+    (request, layout), program = (
+        (result.problem.request, result.problem.stepper.layout),
+        result.problem.stepper.program,
+    )
     if result.ending is not Ending.SETTLED or result.verdict.status != "converged":
-        return result.adding(check=Check("not checked", "the fit did not converge"))
-    reason, is_default = why_unchecked(result), type(problem.stepper.program.guide) is DefaultGuide
-    is_subsampled = bool(layout.plates or problem.stepper.program.model.plates)
-    if reason is None and is_subsampled and result.own.layout.rows + layout.size > _MOST_ROWS_UNASKED:
+        yield result.adding(check=Check("not checked", "the fit did not converge"))
+        return
+    reason, is_ours = why_unchecked(result), type(program.guide) is DefaultGuide and not request.stock_loss
+    if (
+        reason is None
+        and (layout.plates or program.model.plates)
+        and result.own.layout.rows + layout.size > _MOST_ROWS_UNASKED
+    ):
         reason = "that takes many passes over all rows. Call posterior.check(key) to spend them"
     if reason is not None:
-        is_allowed = not problem.objective.divergence.needs_checks() and layout.size <= _MOST_FOR_A_PROPOSAL
-        if is_default and is_allowed and layout.is_hierarchical and kl_weight(result.own) is None:
-            sequel = _second_stage(result, solve)
-            if sequel is not None and _last_objective(sequel) < _last_objective(result):
-                result = replace(result, sequel=sequel)
-        return result.adding(check=Check("not checked", reason))
-    examiner = Examiner(result.own, problem.request.rng_key)
-    if is_default and not problem.request.stock_loss:
-        at_a_cut = len(angles_at_the_cut(result.own, gaussian_in(result.own.setting.params))[0][0]) > 0
-        if at_a_cut or examiner.check(hasty=True)[0].status != "passed":
-            sequel = _second_stage(result, solve)
-            later = None if sequel is None else Examiner(sequel.own, problem.request.rng_key)
-            if later is not None and later.objective < examiner.objective:
-                result, examiner = replace(result, sequel=sequel), later
-    return _with_check(result, examiner)
+        is_allowed = not request.objective.divergence.needs_checks() and layout.size <= _MOST_FOR_A_PROPOSAL
+        if is_ours and is_allowed and layout.is_hierarchical and kl_weight(result.own) is None:
+            nested = with_nested_guide(result, solve)
+            is_better = np.mean((nested.sequel or result).losses[-512:]) < np.mean(result.losses[-512:])
+            result = nested if is_better else result
+        yield result.adding(check=Check("not checked", reason))
+    elif not is_ours:
+        yield checked_result(result, request.rng_key, request.progress_bar)
+    elif not (result.nest and layout.is_hierarchical) and (passed := _by_weights(result)):
+        yield passed
+    elif request.refines and 2 * LEAST_EFFECTIVE * layout.size <= MOST_NUMBERS:
+        drawn = _drawn(result, request.rng_key, FOR_A_FIT, request.progress_bar)
+        checked, score = (
+            (result, np.inf) if result.nest and layout.is_hierarchical else _against(result, drawn)
+        )
+        yield checked if score < 1 and not drawn.chains.faults else _with_chains(result, drawn)
+    else:
+        drawn = _drawn(result, request.rng_key, FOR_A_CHECK, request.progress_bar)
+        checked, score = _against(result, drawn)
+        yield checked
+        if score > 1 and (nested := with_nested_guide(result, solve)).sequel is not None:
+            later, its_score = _against(nested, drawn)
+            yield later if its_score < score else checked
 
 
-def _second_stage(result: Result, solve: Solve) -> Result | None:
-    """The nested guide's fit. Its nesting is measured again if the scales end far from where it was."""
-    gaussian, sequel, params = gaussian_in(result.own.setting.params), None, None
-    for _ in range(_MOST_NESTINGS):
-        nesting = nest(result.own, gaussian, params)
-        if nesting is None:
-            break
-        try:
-            problem = nested_problem(result, nesting)
-        except GVIError:  # The divergence has no estimator for this guide.
-            break
-        prepare(problem, checked=will_be_checked(problem))
-        found = solve(problem.changed(steps=min(problem.request.steps, _MOST_STEPS), start=None))
-        if found.ending is Ending.INTERRUPTED:
-            raise KeyboardInterrupt
-        if found.verdict.status not in ("converged", "max_steps"):
-            break
-        sequel, params = found, found.own.setting.params
-        if scales_travel(params[STAGE], params[BENDS]) < _NEAR:
-            break
-    return sequel
+def with_nested_guide(result: Result, solve: Solve) -> Result:
+    """The result with the nested guide as its sequel, if the model and the divergence allow one."""
+    if (nest := _nest_of(result)) is None:
+        return result
+    try:
+        problem = nested_problem(result, nesting_of(with_small_core(nest)))
+    except GVIError:  # The divergence has no estimator for this guide.
+        return result
+    found = solve(problem.changed(steps=min(problem.request.steps, _MOST_STEPS), start=None))
+    if found.ending is Ending.INTERRUPTED:
+        raise KeyboardInterrupt
+    return replace(result, sequel=found) if found.verdict.status in ("converged", "max_steps") else result
 
 
-def will_be_checked(problem: Problem) -> bool:
-    """Whether a check is likely, as far as can be told before the fit."""
+def may_be_rough(problem: Problem) -> bool:
+    """Whether the Gaussian will be checked, and is likely to be only a first stage."""
     request, layout = problem.request, problem.stepper.layout
     joint = frozen_at(problem.objective.divergence).joint()
     is_kl = joint is not None and joint[1].is_kl and not request.stock_loss
     has_densities = all(loss.needs_density for loss in problem.objective.losses(layout).values())
     is_whole = problem.stream is None and not layout.plates and not problem.stepper.program.model.plates
-    return request.checks and is_kl and has_densities and is_whole
-
-
-def may_stop_early(problem: Problem) -> bool:
-    """Whether the Gaussian will be checked, and is likely to be only the first stage."""
-    is_default = problem.request.guide is None and problem.request.optim is None
-    return is_default and will_be_checked(problem) and problem.stepper.layout.is_hierarchical
-
-
-def _last_objective(result: Result) -> float:
-    return float(np.mean(result.losses[-512:]))
+    is_default = request.guide is None and request.optim is None and request.checks
+    return (
+        is_default
+        and is_kl
+        and has_densities
+        and is_whole
+        and (layout.is_hierarchical or layout.size > FULL_RANK_LIMIT)
+    )
 
 
 def refined(result: Result, rng_key: Array, progress_bar: bool) -> Result:
     """The result with draws from the exact optimum as its answer."""
     if reason := why_unchecked(result):
         raise GVIError(f"refine() is refused: {reason}. GVI.exact has other methods, for some divergences.")
-    chains = refine(Examiner((result.sequel or result).own, rng_key), progress_bar)
-    kept = result.without(*CHECK_FINDINGS, Unsettled, Unreliable)
-    return replace(kept, chains=chains, check=None).adding(*chains.faults)
+    return _with_chains(result, _drawn(result, rng_key, FOR_A_FIT, progress_bar)).adding(is_refined=True)

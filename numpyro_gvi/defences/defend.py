@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.defences.breakdown import breakdown
 from numpyro_gvi.defences.covariates import remote_rows, rows_disagree, wild_rows
@@ -24,6 +23,7 @@ from numpyro_gvi.start.initial_state import begin
 from numpyro_gvi.start.landscape import robust_sites
 from numpyro_gvi.start.leverage import FOREIGN, ordinariness
 from numpyro_gvi.start.search import Start
+from numpyro_gvi.step.placement import Reached
 
 # A search that keeps some small groups may lose another.
 _MOST_SEARCHES = 3
@@ -35,7 +35,7 @@ class _Begun:
 
     asked: Problem
     start: Start | None
-    state: SVIState
+    state: Reached
 
     @classmethod
     def of(cls, asked: Problem) -> "_Begun":

@@ -2,21 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax import Array
 
 from numpyro_gvi.assessment.health import guide_moments
-from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.default import DefaultGuide
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.fitted import Fitted
 
-# A batch holds at most so many points, and about so many rows in all.
-_MOST_POINTS, _BATCH_ROWS = 16, 2**20
 # Probing passes over all rows some dozens of times, which a minibatch fit of more would not.
 _MOST_ROWS = 10**6
 
@@ -35,41 +28,17 @@ def can_probe(problem: Problem) -> bool:
     return has_all_rows and is_plain and layout.size > 0 and layout.rows <= _MOST_ROWS
 
 
-@sized_jit(passes=lambda fitted, _: 8 * fitted.layout.size)
-def _rows_at(fitted: Fitted, points: Array) -> Probed:
-    def at(point: Array) -> Probed:
-        rows = fitted.rows(fitted.model_at(point), fixed_key())
-        return Probed(
-            {k: jnp.where(site.mask, own.values, 0.0) * site.scale for k, (site, own) in rows.items()},
-            {k: jnp.where(site.mask, own.log_relative_weights, jnp.nan) for k, (site, own) in rows.items()},
-        )
-
-    return jax.vmap(at)(points)
-
-
-@sized_jit(passes=1)
-def _prior_at(fitted: Fitted, points: Array) -> tuple[Array, Array]:
-    return jax.vmap(jax.value_and_grad(lambda point: fitted.log_prior(fitted.model_at(point))))(points)
-
-
-def _in_batches(fn: Any, fitted: Fitted, points: np.ndarray, size: int) -> Any:
-    """One shape of batch serves every question, so each function compiles once."""
-    padded = np.resize(points, (-(-len(points) // size), size, points.shape[1])).astype(
-        jnp.result_type(float)
-    )
-    parts = [jax.device_get(fn(fitted, batch)) for batch in padded]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(points)], *parts)
-
-
 def rows_at(fitted: Fitted, points: np.ndarray) -> Probed:
-    return _in_batches(
-        _rows_at, fitted, points, int(np.clip(_BATCH_ROWS // fitted.layout.rows, 1, _MOST_POINTS))
-    )
+    rows = fitted.energy.at(points, lambda found: {name: own[:2] for name, own in found.rows.items()})
+    return Probed(*({name: own[part] for name, own in rows.items()} for part in (0, 1)))
 
 
 def prior_at(fitted: Fitted, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The log-prior and its gradient."""
-    return _in_batches(_prior_at, fitted, points, _MOST_POINTS)
+    energy = fitted.energy
+    term = np.arange(len(energy.sites)) >= len(fitted.losses)
+    parts, gradients = energy.at(points, lambda found: (found.parts, found.gradient), term)
+    return -parts[:, -1], -gradients
 
 
 class Spread(NamedTuple):

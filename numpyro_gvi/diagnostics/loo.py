@@ -17,15 +17,15 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
+from numpyro_gvi import path
 from numpyro_gvi.diagnostics.smoothing import pareto_smoothed
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.findings import MaxSteps, ThinTail
 from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import stream
+from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.losses.density_power import BetaLoss
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.loss import Loss
-from numpyro_gvi.path import solve
 from numpyro_gvi.result.finished import Ending, Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.levels import Units
@@ -233,9 +233,8 @@ def _flags(counted: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def _without(fit: Result, name: str, held: np.ndarray, said: str) -> Result:
-    fit = fit.sequel or fit
     loss = fit.fitted.losses[name]
-    refit = solve(fit.continued({name: loss.replace(weight=np.where(held, 0.0, loss.weight))}))
+    refit = path.refit(fit, {name: loss.replace(weight=np.where(held, 0.0, loss.weight))}, fixed_key())
     if refit.ending is Ending.INTERRUPTED:
         raise KeyboardInterrupt
     if refit.verdict.status in ("stalled", "diverged"):

@@ -40,7 +40,7 @@ def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple
         return fitted.loss(fitted.model_at(start + along(basis, offset)), jnp.asarray(fixed_key()))
 
     def stage(offset: Array, _: None) -> tuple[Array, Array]:
-        return (descend(loss, offset, _STEPS),) * 2
+        return (descend(jax.grad(loss), offset, _STEPS),) * 2
 
     offset, offsets = jax.lax.scan(stage, jnp.zeros_like(start), length=_STAGES)
     # First-order steps crawl down a funnel, as towards a scale of 0.

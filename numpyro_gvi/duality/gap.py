@@ -145,7 +145,9 @@ def _transport_gains(
             )
 
         start = jnp.zeros_like(point)
-        return jnp.fmax(-jnp.diff(jax.vmap(cost)(jnp.stack([start, descend(cost, start, 150)])))[0], 0.0)
+        return jnp.fmax(
+            -jnp.diff(jax.vmap(cost)(jnp.stack([start, descend(jax.grad(cost), start, 150)])))[0], 0.0
+        )
 
     return fitted.in_batches(gain, points)
 

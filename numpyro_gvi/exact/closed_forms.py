@@ -13,8 +13,8 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.exact.target import Target, TrialDraws
 from numpyro_gvi.exact.tempering import Tempered, temper
 from numpyro_gvi.findings import FewEffectiveDraws, Finding, MissedMass
-from numpyro_gvi.reporting.of_chains import sites_at
 from numpyro_gvi.result.checked import Atom, Chains
+from numpyro_gvi.result.site_draws import sites_at
 
 _FEWEST_PARTICLES, _FEWEST_EFFECTIVE = 500, 100
 # Mass within this many of the divergence's weight from the least loss counts as the atom.

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.infer.hmc import hmc
 
-from numpyro_gvi.checking.optimum_density import Frame
 from numpyro_gvi.exact.target import Target
 from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.guides.default import pushed
+from numpyro_gvi.tracing.program import Params
 
 MOST_LEAPFROGS = 2**10 - 1
 
@@ -15,7 +16,7 @@ MOST_LEAPFROGS = 2**10 - 1
 @sized_jit(5, 6, repeated=True)
 def run_chain(
     target: Target,
-    frame: Frame,
+    frame: Params,
     weight: Array,
     start: Array,
     rng_key: Array,
@@ -25,7 +26,7 @@ def run_chain(
     """One chain's points, and its statistics under ArviZ's names. ``start`` is in the fit's sds."""
 
     def potential(own: Array) -> Array:
-        point, log_volume = frame.push(own)
+        point, log_volume = pushed(frame, own)
         loss, log_prior = target.energies(point)
         return loss / weight - log_prior - log_volume
 
@@ -40,7 +41,7 @@ def run_chain(
             "acceptance_rate": later.accept_prob,
             "step_size": later.adapt_state.step_size,
         }
-        return later, (frame.push(later.z)[0], statistics)
+        return later, (pushed(frame, later.z)[0], statistics)
 
     first = initialise(start, num_warmup, target_accept_prob=0.9, rng_key=jnp.asarray(rng_key))
     history = jax.lax.scan(transition, first, length=num_warmup + num_samples)[1]

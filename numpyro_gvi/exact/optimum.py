@@ -9,7 +9,6 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from numpyro_gvi import path
-from numpyro_gvi.checking.optimum_density import Frame
 from numpyro_gvi.checking.stages import CHECK_FINDINGS
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.divergences.kl import KL
@@ -45,7 +44,9 @@ def exact_posterior(
     count(num_warmup, "num_warmup")
     if is_traced((rng_key, args, kwargs)):
         raise GVIError("exact checks its chains in Python, so it cannot run under jit or vmap.")
-    anchor, own, notes = _fits(request.changed(checks=with_nuts), weight, term.is_kl, args, kwargs)
+    anchor, own, notes = _fits(
+        request.changed(checks=with_nuts, refines=False), weight, term.is_kl, args, kwargs
+    )
     target = Target.of(anchor.own, own.own)
     first, *randoms = np.random.default_rng(np.asarray(jax.random.key_data(rng_key))).spawn(num_chains + 1)
     trials = TrialDraws.of(target, _key(first))
@@ -61,9 +62,7 @@ def exact_posterior(
         randoms, "NUTS" if with_nuts else "SMC", unit="chain", disable=not request.progress_bar
     ) as each:
         chains = (
-            _by_nuts(
-                target, Frame.of_default(anchor.fitted.setting.params), weight, each, num_warmup, num_samples
-            )
+            _by_nuts(target, anchor.fitted.setting.params, weight, each, num_warmup, num_samples)
             if with_nuts
             else by_smc(target, trials, floor, weight, term, each, num_samples)
         )
@@ -187,7 +186,7 @@ def _check_for_smc(fitted: Fitted, term: Divergence, floor: Floor) -> None:
 
 def _by_nuts(
     target: Target,
-    frame: Frame,
+    frame: dict[str, Any],
     weight: float,
     randoms: Iterable[np.random.Generator],
     num_warmup: int,

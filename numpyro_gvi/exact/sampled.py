@@ -17,11 +17,12 @@ from numpyro_gvi.reporting import groups
 from numpyro_gvi.reporting.arrangement import arranged
 from numpyro_gvi.reporting.arviz_data import to_arviz
 from numpyro_gvi.reporting.labels import row_index
-from numpyro_gvi.reporting.of_chains import chain_datasets, chains_table, sites_at
+from numpyro_gvi.reporting.of_chains import chain_datasets, chains_table
 from numpyro_gvi.reporting.text import Page
 from numpyro_gvi.result.checked import Chains
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_weights import site_rows
+from numpyro_gvi.result.site_draws import sites_at
 from numpyro_gvi.tracing.data_checks import listed
 from numpyro_gvi.tracing.row_names import Columns
 

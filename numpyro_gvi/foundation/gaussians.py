@@ -224,7 +224,7 @@ def diagonal(matrices: Array) -> Array:
     return jnp.sum(matrices * np.eye(matrices.shape[-1], dtype=matrices.dtype), -1)
 
 
-def cholesky_of_root(root: Array, xp: Any = jnp) -> Array:
+def cholesky_of_root(root: Any, xp: Any = jnp) -> Any:
     """The Cholesky factor of ``root rootᵀ``, by QR so that the condition number is not squared."""
     lower = xp.linalg.qr(root.T, mode="r").T
     return xp.where(lower.diagonal() < 0, -lower, lower)

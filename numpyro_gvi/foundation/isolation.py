@@ -11,11 +11,18 @@ import jax
 T = TypeVar("T", bound=type)
 #: NumPyro has one stack of handlers for the whole process. Whoever puts a handler on it holds this.
 HANDLERS = threading.RLock()
+_calls = [0]
+
+
+def current_call() -> int:
+    """A number that changes whenever the user's own code may have run."""
+    return _calls[0]
 
 
 def _undebugged(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
+        _calls[0] += 1
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return method(*args, **kwargs)
 

@@ -21,6 +21,9 @@ class Steering(NamedTuple):
         """``fn`` of ``size`` rows at a time, so that one program serves any number of them."""
         count = len(jax.tree.leaves(inputs)[0])
         places = np.arange(-(-count // size) * size).reshape(-1, size) % count
+        if len(places) == 1:
+            found = self.fetch(fn(jax.tree.map(lambda leaf: leaf[places[0]], inputs)))
+            return jax.tree.map(lambda leaf: leaf[:count], found)
         found = self.map(fn, jax.tree.map(lambda leaf: leaf[places], inputs))
         return jax.tree.map(lambda leaf: leaf.reshape(places.size, *leaf.shape[2:])[:count], found)
 

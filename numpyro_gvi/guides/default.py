@@ -14,11 +14,11 @@ from jax.scipy.special import ndtri
 from numpyro import handlers
 from numpyro.distributions import constraints
 
-from numpyro_gvi.foundation.compiling import remembered
+from numpyro_gvi.foundation.compiling import exact_products, remembered
 from numpyro_gvi.foundation.gaussians import Gaussian, gaussian_of
 from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
-from numpyro_gvi.guides.nested import NestedTransform, bend_count
+from numpyro_gvi.guides.nested import NestedTransform, bend_count, push
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.model import BoundModel, execute
 from numpyro_gvi.tracing.model_run import ModelRun, from_unconstrained, sum_to
@@ -94,11 +94,25 @@ class DefaultGuide:
         return found
 
 
+def gaussian_parts(params: Params) -> tuple[np.ndarray, np.ndarray]:
+    """The first stage's mean, and its Cholesky factor or its scales, on the host."""
+    root = params["auto_scale_tril" if "auto_scale_tril" in params else "auto_scale"]
+    return np.asarray(params["auto_loc"], float), np.asarray(root, float)
+
+
 def gaussian_in(params: Params) -> Gaussian:
     """The default guide's first stage."""
     return gaussian_of(
         params["auto_loc"], params["auto_scale_tril" if "auto_scale_tril" in params else "auto_scale"]
     )
+
+
+def pushed(params: Params, noise: Array) -> tuple[Array, Any]:
+    """The point of the Gaussian or the nested stage at this noise, and its log-determinant."""
+    if STAGE in params:
+        return push(params[STAGE], params[BENDS], noise)
+    with exact_products():
+        return gaussian_in(params).push(noise), 0.0
 
 
 class StagedGuide(DefaultGuide):

@@ -42,15 +42,15 @@ class _Columns(NamedTuple):
     border: Array
 
 
-def link_ends(levels: list[Level]) -> tuple[Array, Array]:
+def link_ends(levels: list[Level], xp: Any = jnp) -> tuple[Array, Array]:
     """The two locals that each link joins."""
-    rows, columns, done = [jnp.zeros(0, int)], [jnp.zeros(0, int)], 0
+    rows, columns, done = [xp.zeros(0, int)], [xp.zeros(0, int)], 0
     for level in levels:
         count, width = level["neighbours"].shape
-        rows.append(jnp.asarray(np.repeat(done + np.arange(count), width)))
+        rows.append(xp.asarray(np.repeat(done + np.arange(count), width)))
         done += count
         columns.append(done + level["neighbours"].ravel())
-    return jnp.concatenate(rows), jnp.concatenate(columns)
+    return xp.concatenate(rows), xp.concatenate(columns)
 
 
 class Factor:

@@ -30,6 +30,11 @@ Nesting = dict[str, Any]
 
 # Up to this many coordinates of the rest, bends can also mix them, and follow products of two scales.
 _FEW = 24
+# JAX spreads a larger batch of factorisations over its CPU threads and waits for them. Two such batches side
+# by side can take all the threads, and then wait for ever.
+_MOST_MULTIPLICATIONS = 2**17
+# Beside its core, a draw solves for no more coordinates than this at once.
+_LONGEST_SOLVE = 24
 
 
 def _shapes(nesting: Nesting) -> dict[str, tuple[int, ...]]:
@@ -43,6 +48,13 @@ def _shapes(nesting: Nesting) -> dict[str, tuple[int, ...]]:
         "stretch": (rest, 1 + scales),
         "shear": (rest, rest, 1 + scales) if rest <= _FEW else (0,),
     }
+
+
+def safe_batch(nesting: Nesting) -> int:
+    """The most draws to make at once: a power of 2. A stage that is no nesting has no limit."""
+    core = nesting["terms"][3].shape[-1] if "terms" in nesting else 0
+    work = max(core**3 // 3, min(len(nesting.get("places", ())), _LONGEST_SOLVE) ** 2, 1)
+    return 2 ** max(int(np.log2(_MOST_MULTIPLICATIONS / work)), 0)
 
 
 def bend_count(nesting: Nesting) -> int:
@@ -187,10 +199,17 @@ def push(nesting: Nesting, flat_bends: Array, noise: Array, pathwise: bool = Fal
     then has no noise where the guide is exact (Roeder, Wu and Duvenaud, 2017).
     """
     with exact_products():
-        bends, scales = _unpacked(nesting, flat_bends), len(nesting["scale_loc"])
-        bent, log_volume = (_bent_without_score if pathwise else _bent)(bends, noise)
-        offset, rest = nesting["scale_root"] @ bent[:scales], bent[scales:]
-        log_volume += jnp.log(jnp.append(diagonal(nesting["scale_root"]), nesting["unit"])).sum()
+        bent, log_volume = (_bent_without_score if pathwise else _bent)(_unpacked(nesting, flat_bends), noise)
+    point, more = place(nesting, bent)
+    return point, log_volume + more
+
+
+def place(nesting: Nesting, noise: Array) -> tuple[Array, Array]:
+    """`push` with no bends."""
+    with exact_products():
+        scales = len(nesting["scale_loc"])
+        offset, rest = nesting["scale_root"] @ noise[:scales], noise[scales:]
+        log_volume = jnp.log(jnp.append(diagonal(nesting["scale_root"]), nesting["unit"])).sum()
         if len(rest):
             factor = _factor(nesting, offset)
             rest, log_volume = factor.push(rest), log_volume + factor.log_volume
@@ -211,12 +230,6 @@ def pull(nesting: Nesting, flat_bends: Array, point: Array) -> Array:
             rest = _factor(nesting, offset).whiten((rest - nesting["centre"]) / nesting["unit"])
         bent = jnp.append(solve_triangular(nesting["scale_root"], offset, lower=True), rest)
         return _unbent(_unpacked(nesting, flat_bends), bent)
-
-
-def scales_travel(nesting: Nesting, flat_bends: Array) -> float:
-    """The furthest that a scale's centre has moved since the nesting was measured, in its sds."""
-    bends = _unpacked(nesting, np.asarray(flat_bends))
-    return float(np.max(np.abs(bends["scale_shift"][:, 0]) / np.exp(bends["scale_stretch"][:, 0]), initial=0))
 
 
 class NestedTransform(Transform):

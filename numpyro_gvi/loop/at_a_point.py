@@ -20,8 +20,8 @@ from numpyro_gvi.foundation.numerics import differ
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.finished import Ending, Result
+from numpyro_gvi.start.landscape import MOST_FOR_NEWTON
 from numpyro_gvi.start.newton import Surface, at_rest, minimise
-from numpyro_gvi.start.search import MOST_FOR_NEWTON
 from numpyro_gvi.step.stepper import Stepper, tracker_of, with_tracker
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.program import Program

@@ -23,50 +23,78 @@ from numpyro_gvi.tracing.fingerprint import digest
 _WRITING_SHARE = 0.02
 
 
+def holds_steps(problem: Problem) -> bool:
+    """Whether the request's checkpoint is one of a fit by gradient steps."""
+    path = problem.request.checkpoint
+    return path is not None and Path(path).exists() and "state" in read_archive(path, "checkpoint")
+
+
+def _identity(problem: Problem) -> dict[str, Any]:
+    objective, key = problem.objective, problem.request.rng_key
+    arrays = [*local_parts(problem.data), *jax.tree.leaves(objective)]
+    return {
+        "loss or divergence": f"{objective.loss_text}, {objective.divergence!r}",
+        "key": np.asarray(jax.random.key_data(key)).tolist(),
+        # A longer hash would confirm a guess at the data.
+        "data set": bytes(digest("", arrays)).hex()[:4],  # type: ignore[call-overload]
+    }
+
+
+def _refuse_another_fit(problem: Problem, saved: dict[str, Any], began_alike: bool) -> None:
+    # Version 1 wrote a calibrated loss in another way, and versions 1 and 2 a longer hash.
+    theirs = saved["identity"] | {"data set": saved["identity"]["data set"][:4]}
+    theirs["loss or divergence"] = re.sub(
+        r"=([^=]+) \* 'auto'\)", r"='auto') times \1", theirs["loss or divergence"]
+    )
+    changed = [what for what, value in _identity(problem).items() if theirs[what] != value]
+    if changed or not began_alike:
+        raise GVIError(
+            f"The checkpoint {os.fspath(problem.request.checkpoint or '')!r} is of a fit with another "
+            f"{[*changed, 'model, guide, optimiser or start'][0]}. Repeat that fit's call, or give this one "
+            f"a new path."
+        )
+
+
+def _are_alike(saved: dict[str, Any], first_losses: Any) -> bool:
+    return np.allclose(saved["first_losses"], first_losses, 1e-4, 1e-4, equal_nan=True)
+
+
+def claim(problem: Problem, energies: np.ndarray) -> None:
+    """A fit by curvature is soon done again, so its file holds only what tells it from other fits."""
+    path: Any = problem.request.checkpoint
+    if Path(path).exists():
+        saved = read_archive(path, "checkpoint")
+        _refuse_another_fit(problem, saved, _are_alike(saved, energies))
+    else:
+        content = {"version": VERSION, "identity": _identity(problem), "first_losses": energies.tolist()}
+        write_archive(path, "checkpoint", content)
+
+
 class Checkpoint:
-    """The request's file, for the fit that begins at the state ``first``."""
+    """The request's file, for the fit by gradient steps that begins at the state ``first``."""
 
     def __init__(self, problem: Problem, first: SVIState) -> None:
-        stepper, objective, data, key = (
-            problem.stepper,
-            problem.objective,
-            problem.data,
-            problem.request.rng_key,
-        )
         self.path: Any = problem.request.checkpoint
+        self._problem, self._identity = problem, _identity(problem)
         self._first, self._due, self._has_warned = first, 0.0, False
-        arrays = [*local_parts(data), *jax.tree.leaves(objective)]
-        self._identity = {
-            "loss or divergence": f"{objective.loss_text}, {objective.divergence!r}",
-            "key": np.asarray(jax.random.key_data(key)).tolist(),
-            # A longer hash would confirm a guess at the data.
-            "data set": bytes(digest("", arrays)).hex()[:4],  # type: ignore[call-overload]
-        }
         # No text identifies a function from one process to the next, but its first steps do.
-        self._step = lambda state: update(stepper, state, objective, data, True)
+        self._step = lambda state: update(problem.stepper, state, problem.objective, problem.data, True)
         later, before = self._step(first)
         self._first_losses = [float(before), float(self._step(later)[1])]
 
     def resumed(self, course: Course) -> tuple[SVIState, Course]:
-        """Where the file has got to. With no file, the beginning, which is written to test the path."""
-        if not Path(self.path).exists():
+        """Where the file has got to. With no steps in it, the beginning, written to test the path."""
+        saved: dict[str, Any] = read_archive(self.path, "checkpoint") if Path(self.path).exists() else {}
+        if "state" not in saved:
+            if saved:
+                _refuse_another_fit(self._problem, saved, self._problem.request.takes_steps)
             self.write(self._first, course)
             return self._first, course
-        saved: dict[str, Any] = read_archive(self.path, "checkpoint")
-        # Version 1 wrote a calibrated loss in another way.
-        own = saved["identity"]["loss or divergence"]
-        saved["identity"]["loss or divergence"] = re.sub(r"=([^=]+) \* 'auto'\)", r"='auto') times \1", own)
-        saved["identity"]["data set"] = saved["identity"]["data set"][:4]
-        changed = [what for what, value in self._identity.items() if saved["identity"][what] != value]
-        began_alike = np.allclose(saved["first_losses"], self._first_losses, 1e-4, 1e-4, equal_nan=True)
-        # Version 1 searched for its start in another way, so only where it ended can tell its fit.
-        if not began_alike and (saved.get("version", 1) > 1 or not self._goes_on(saved)):
-            changed.append("model, guide, optimiser or start")
-        if changed:
-            raise GVIError(
-                f"The checkpoint {os.fspath(self.path)!r} is of a fit with another {changed[0]}. Repeat "
-                "that fit's call, or give this one a new path."
-            )
+        # Versions 1 and 2 found their start in other ways, so only where they ended can tell their fit.
+        began_alike = _are_alike(saved, self._first_losses) or (
+            saved.get("version", 1) < 3 and self._goes_on(saved)
+        )
+        _refuse_another_fit(self._problem, saved, began_alike)
         state = saved["state"].like(self._first, "The checkpoint")
         return jax.device_put(state), Course.from_dict(saved["course"])
 

@@ -132,14 +132,6 @@ def _is_brief(problem: Problem, state: SVIState) -> bool:
     return problem.request.rough and numbers + stepper.particles * rows <= most
 
 
-def prepare_chunks(problem: Problem, state: SVIState) -> None:
-    """Compile the loop in the background, for a state of these shapes."""
-    stepper, request = problem.stepper, problem.request
-    rate, origin = (1.0, stepper.raw_params(state)) if request.until_settled else (None, {})
-    inputs = _without_start(state), problem.objective, problem.data, BLOCK, rate, request.persist
-    _chunk.prepare(stepper, request.persist, _is_brief(problem, state), *inputs, origin, origin, True)
-
-
 class Progress:
     """A progress bar, and the size of chunk that keeps it moving and lets Ctrl-C through."""
 

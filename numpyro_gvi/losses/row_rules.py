@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_gvi.foundation.pytree import Node
@@ -27,14 +28,33 @@ class RowRules(Node):
         self.ordinary: dict[str, Any] = {}
         #: Added to data that the model fits exactly, so that their scale has somewhere to settle.
         self.blur: dict[str, Any] = {}
+        #: The start's weights for a log-loss. These alone are for the rows of one minibatch.
+        self.batch_weights: dict[str, Any] = {}
+
+    def in_full(self, shapes: dict[str, tuple[int, ...]]) -> "RowRules":
+        """Every rule but `offsets` at each of these sites, so that one program serves whichever apply."""
+        idle = {"trusted": False, "ordinary": 1.0, "blur": 0.0}
+        rules = {
+            rule: {name: np.full(shape, value) for name, shape in shapes.items()} | getattr(self, rule)
+            for rule, value in idle.items()
+        }
+        return self.replace(offsets={}, **rules)
 
     def blurred(self, site: Observation) -> Observation:
-        return replace(site, value=site.value + _cut(self.blur, site)) if site.name in self.blur else site
+        is_blurred = (
+            site.name in self.blur and not site.distribution.event_shape and site.value.dtype.kind == "f"
+        )
+        return replace(site, value=site.value + _cut(self.blur, site)) if is_blurred else site
 
     def evaluate(
         self, name: str, loss: Loss, site: Observation, rng_key: Array, log_unit: Any
     ) -> tuple[Observation, RowLosses]:
         site, own = self.blurred(site), partial(_cut, site=site)
+        if name in self.batch_weights:
+            # A log-loss may be infinite in a row that has no weight.
+            weights = self.batch_weights[name]
+            rows = loss.evaluate(site.only(weights > 0), rng_key)
+            return site, rows._replace(values=weights * rows.values)
         rows = loss.evaluate(
             site, rng_key, log_unit + own(self.offsets) if name in self.offsets else log_unit
         )

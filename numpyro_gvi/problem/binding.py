@@ -12,6 +12,7 @@ from jax import Array
 from numpyro import handlers
 from numpyro.infer.autoguide import AutoNormal
 
+from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.pytree import is_traced
@@ -71,11 +72,13 @@ def bind(
         raise GVIError("Batches can be only the first of the model's arguments, and only in fit.")
     own = None if request.stock_loss else objective
     program, data = bind_program(model, guide, own, request.rng_key, args, kwargs)
+    # KL takes the default guide of any model, and a fit by curvature never needs its estimator.
+    is_plain = streams and guide is None and type(objective.divergence) is KL and not program.layout.plates
     if own is not None:
-        own.plan(program)
+        own.check_losses(program.model) if is_plain else own.plan(program)
     if stream is not None:
         stream.attach(data)
-    elif streams and own is not None and guide is None and request.optim is None:
+    elif streams and own is not None and guide is None and request.optim is None and not is_plain:
         program = remembered(("groups", program), partial(_over_all_groups, program, data))
         own.plan(program)
     layout = program.layout
@@ -114,6 +117,7 @@ def bind_program(
         return Program(bound, guide, data)
 
     def build(bound: BoundModel, data: Data) -> Program:
+        bound.whole.frozen  # noqa: B018  (now, while the function computes what it was bound to)
         if objective is not None:
             objective.check_sites(bound.layout)
             _check_once(bound, data, row_labels(args, kwargs), objective.integrated_sites(bound.layout))

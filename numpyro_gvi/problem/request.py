@@ -34,8 +34,11 @@ class Request:
     #: The default optimiser's first rate, and whether to stop as soon as the objective is level.
     first_rate: float = EXPLORING_RATE
     rough: bool = False
-    #: Whether `path.fit` checks the guide, and goes on to the default guide's second stage if need be.
+    #: Whether `path.fit` checks the guide, and whether chains follow a default guide that fails.
     checks: bool = True
+    refines: bool = True
+    #: Whether to take gradient steps even where curvature would place the guide.
+    takes_steps: bool = False
     init_params: Params | None = None
     init_state: Any = None
     #: What the search found that led to `init_state`, in a refit.

@@ -46,14 +46,19 @@ def _of_the_data(
     result, fitted = live.result, live.result.fitted
     rows = result.rows if "observation_weights" in wanted else {}
     drawn = tuple(name for name in groups.DRAWN if name in wanted)
-    if result.chains is not None:
-        return chain_datasets(fitted, result.chains.thinned(count), rng_key, rows, dimensions, drawn)
-    arrays = groups.drawn_groups(fitted, rng_key, count, drawn)
-    found = groups.datasets(fitted, arrays, rows, dimensions, "observed_data" in wanted)
+    if result.is_refined:
+        found = chain_datasets(fitted, result.chains.thinned(count), rng_key, rows, dimensions, drawn)
+        if "prior" in wanted:
+            prior = groups.drawn_groups(fitted, rng_key, count, ("prior",))
+            found |= groups.datasets(fitted, prior, {}, dimensions, False)
+    else:
+        arrays = groups.drawn_groups(fitted, rng_key, count, drawn)
+        found = groups.datasets(fitted, arrays, rows, dimensions, "observed_data" in wanted)
+    fitted = result.own
     has_game = (
         fitted.layout.size and not fitted.program.pieces.points and not result.problem.request.stock_loss
     )
     if "adversary" in wanted and has_game and live.status != "diverged":
         labels = dimensions.labelled(fitted.labels, unconstrained=True)
-        found["adversary"] = Adversary(Game(fitted, rng_key), False, labels).to_dataset()
+        found["adversary"] = Adversary(Game(live.guided.fitted, rng_key), False, labels).to_dataset()
     return found

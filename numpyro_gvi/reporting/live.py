@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from jax import Array
 
+from numpyro_gvi import path
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.guides.default import BENDS, STAGE, as_users_see_it
 from numpyro_gvi.losses.log import LogLoss
@@ -27,6 +28,7 @@ from numpyro_gvi.reporting.text import (
 )
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Result
+from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.group_weights import weights_by_group
 from numpyro_gvi.result.serving import Trained
 from numpyro_gvi.result.site_draws import draw_sites
@@ -41,7 +43,7 @@ class Live:
     """`storage.restored.Restored` offers the same from a file."""
 
     def __init__(self, result: Result) -> None:
-        self.result, self.state, self.losses = result, result.state, result.losses
+        self.result, self.losses = result, result.losses
         self.status, self.notes, _ = result.verdict
         self._request, program = result.problem.request, result.problem.stepper.program
         self.axes, self.has_data = program.layout.axes, result.problem.stream is None
@@ -51,12 +53,29 @@ class Live:
         self.params |= {name: last[name] for name in (STAGE, BENDS) if name in last}
         objective, stock = self._request.objective, self._request.stock_loss
         self.description = {"loss": objective.loss_text, "divergence": repr(objective.divergence)}
-        if stock is None:
-            problem = (result.sequel or result).problem
-            self.estimators = dict(problem.objective.plan(problem.stepper.program).estimators)
-        else:
-            self.estimators = dict.fromkeys((*program.layout.observed, *program.layout.latents), stock)
+        if stock is not None:
             self.description = {"loss": stock, "divergence": "that of the ELBO"}
+
+    @cached_property
+    def estimators(self) -> dict[str, str]:
+        problem = (self.result.sequel or self.result).problem
+        if stock := self._request.stock_loss:
+            return dict.fromkeys((*problem.stepper.layout.observed, *problem.stepper.layout.latents), stock)
+        return dict(problem.objective.plan(problem.stepper.program).estimators)
+
+    @property
+    def state(self) -> Any:
+        return self.result.state
+
+    @cached_property
+    def gaussian(self) -> Fitted:
+        """The first stage."""
+        return path.with_best_gaussian(self.result).own
+
+    @cached_property
+    def guided(self) -> Result:
+        """The best answer that has a density."""
+        return self.result if self.result.chains is None else path.with_best_guide(self.result)
 
     def with_data(self) -> Self:
         if not self.has_data:
@@ -80,7 +99,7 @@ class Live:
 
     @cached_property
     def summary(self) -> Any:
-        chains = self.result.chains
+        chains = self.result.chains if self.result.is_refined else None
         return (
             summary_table(self.result.fitted) if chains is None else chains_table(self.result.fitted, chains)
         )
@@ -93,6 +112,7 @@ class Live:
         return aligned(model, headers, args, kwargs | self._request.static_kwargs)
 
     def bound_model(self, args: Any, kwargs: dict[str, Any]) -> tuple[BoundModel, Data]:
+        self.result.fitted.program.model.verify()
         return bind_model(self.result.fitted.program.model.fn, *self._call(args, kwargs))
 
     @property
@@ -116,6 +136,7 @@ class Live:
     def trained(self, args: Any, kwargs: dict[str, Any]) -> tuple[Trained, Call]:
         """What serves these arguments, and the model's whole call."""
         fitted, model = self.result.fitted, self.result.fitted.program.model
+        model.verify()
         trained = Trained(
             sound(model.fn),
             fitted.program.guide,

@@ -4,24 +4,28 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 from jax import Array
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from numpyro_gvi.checking.refine import mixing
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import fixed_key, streams
+from numpyro_gvi.foundation.keys import streams
 from numpyro_gvi.reporting import groups
 from numpyro_gvi.result.checked import Chains
 from numpyro_gvi.result.fitted import Fitted, element_labels
 from numpyro_gvi.result.row_weights import SiteRows
+from numpyro_gvi.result.site_draws import sites_at
 
 
-@sized_jit()
-def sites_at(fitted: Fitted, points: Array) -> dict[str, Array]:
-    def at(own: tuple[Array, Array]) -> dict[str, Array]:
-        return groups.site_values(fitted.layout, fitted.completed(fitted.model_at(own[0]), own[1]))
-
-    return fitted.in_batches(at, (points, streams(fixed_key(), len(points))))
+def mixing(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split R-hat and the effective size of each column's ranks, and of their distances from the middle."""
+    ranks = scipy.stats.rankdata(np.concatenate(values), axis=0) / (values.shape[0] * values.shape[1] + 1)
+    forms = [scipy.special.ndtri(ranks).reshape(values.shape), np.abs(ranks - 0.5).reshape(values.shape)]
+    # An element that is constant has neither.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r_hat = np.fmax(*(split_gelman_rubin(form) for form in forms))
+        return r_hat, np.fmin(*(np.abs(effective_sample_size(form)) for form in forms))
 
 
 @sized_jit(3)
@@ -41,7 +45,7 @@ def _by_chain(chains: Chains, tree: Any) -> Any:
 def chains_table(fitted: Fitted, chains: Chains) -> Any:
     import pandas as pd
 
-    sites = jax.device_get(sites_at(fitted, np.concatenate(chains.points)))
+    sites = sites_at(fitted, np.concatenate(chains.points))
     names = [name for name in fitted.layout.drawn if name not in fitted.layout.discrete]
     values = np.hstack([sites[name].reshape(len(sites[name]), -1) for name in names]).astype(float)
     index = [label for name in names for label in element_labels(name, sites[name].shape[1:])]

@@ -16,8 +16,7 @@ _MOST_NUMBERS = 20_000_000
 
 
 def summary_table(fitted: Fitted) -> Any:
-    shapes = jax.eval_shape(lambda fitted: draw_sites(fitted, fixed_key(), 1, False), fitted)
-    size = sum(math.prod(leaf.shape) for leaf in shapes.values())
+    size = sum(math.prod(fitted.layout.shapes[name]) for name in fitted.layout.drawn)
     count = int(np.clip(_MOST_NUMBERS // max(size, 1) // 100 * 100, 100, _MOST_DRAWS))
     draws = jax.device_get(draw_sites(fitted, fixed_key(), count, True))
     names = [name for name in (*fitted.layout.latents, *fitted.layout.deterministic) if name in draws]

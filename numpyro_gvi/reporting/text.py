@@ -92,7 +92,7 @@ def guide_text(result: Result, check: Check) -> str:
         count, draws, _ = chains.points.shape
         diverged = int(chains.statistics["diverging"].sum())
         return (
-            f"Refined: {count} chains of {draws} draws from the exact optimum, with {diverged} divergences."
+            f"The draws are from the exact optimum: {count} chains of {draws}, with {diverged} divergences."
         )
     layout, said = result.own.layout, ""
     if result.sequel is not None:

@@ -18,6 +18,7 @@ from numpyro_gvi.result.checked import Chains, Check
 from numpyro_gvi.result.choices import Calibration, PowerCurve
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_weights import SiteRows, site_rows
+from numpyro_gvi.step.placement import Reached, as_state
 from numpyro_gvi.tracing.data_checks import rows_text
 from numpyro_gvi.tracing.row_names import index_for
 
@@ -42,7 +43,7 @@ class Result:
     """An optimisation that has ended, with all that another one needs."""
 
     problem: Problem
-    state: SVIState
+    reached: Reached
     losses: Any
     ending: Ending
     #: The Monte Carlo error of the averaged iterates, where it is known.
@@ -51,16 +52,24 @@ class Result:
     power_curve: PowerCurve | None = None
     calibration: Calibration | None = None
     check: Check | None = None
+    #: What the curvature of a hierarchy showed, if the guide was placed by that.
+    nest: Any = None
     #: The fit of the default guide's second stage, if that is the answer. All else is the first stage's.
     sequel: "Result | None" = None
     #: Draws from the exact optimum, if those are the answer.
     chains: Chains | None = None
+    #: Whether the user asked for those, and so sees them by chain, with their diagnostics.
+    is_refined: bool = False
+
+    @cached_property
+    def state(self) -> SVIState:
+        return as_state(self.problem.stepper, self.reached, self.problem.request.rng_key)
 
     @cached_property
     def own(self) -> Fitted:
         """The guide that this optimisation fitted."""
         problem = self.problem
-        return Fitted.of(problem.stepper, self.state, problem.objective, problem.data)
+        return Fitted.of(problem.stepper, self.reached, problem.objective, problem.data)
 
     @cached_property
     def fitted(self) -> Fitted:
@@ -98,10 +107,10 @@ class Result:
         vars(result).update(findings=tuple(each for each in self.findings if not isinstance(each, kinds)))
         return result
 
-    def continued(self, losses: dict[str, Loss], state: SVIState | None = None) -> Problem:
+    def continued(self, losses: dict[str, Loss], state: Reached | None = None) -> Problem:
         """The problem of going on from here, or from ``state``, with these sites' losses changed."""
         objective = self.problem.objective.with_losses(self.problem.stepper.layout, losses)
-        return self.problem.changed(objective=objective, init_state=state or self.state, checkpoint=None)
+        return self.problem.changed(objective=objective, init_state=state or self.reached, checkpoint=None)
 
 
 #: `path.solve`, for the layers below it that refit.

@@ -9,32 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.infer.svi import SVIState
 
+from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
-from numpyro_gvi.guides.default import STAGE, Stage
+from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.guides.laplace import widened
+from numpyro_gvi.guides.nested import safe_batch
 from numpyro_gvi.losses.loss import Loss, RowLosses
 from numpyro_gvi.objective import Objective, Setting
 from numpyro_gvi.pair.view import Pair
+from numpyro_gvi.step.placement import Placement, Reached, as_setting
 from numpyro_gvi.step.stepper import Stepper
 from numpyro_gvi.supply.row_blocks import in_row_blocks, plate_to_cut
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.observations import Observation
-from numpyro_gvi.tracing.program import PARTICLE_AXES, Noise, Particle, Program
+from numpyro_gvi.tracing.program import PARTICLE_AXES, Noise, Params, Particle, Program
 
 # Draws are evaluated in batches that hold about this many rows and coordinates together.
 _BATCH_ELEMENTS = 2**20
-# JAX spreads a larger batch of factorisations over its CPU threads and waits for them. Two such batches side
-# by side can take all the threads, and then wait for ever.
-_MOST_MULTIPLICATIONS = 2**17
 # A loss may sum in a loop for each draw, and all the draws of a batch then take as long as the longest.
 _MOST_WITH_SUMS = 64
-# Beside its core, the nested guide solves for no more coordinates than this at once.
-_LONGEST_SOLVE = 24
 
 
 @partial(
@@ -50,9 +47,24 @@ class Fitted:
     setting: Setting
 
     @classmethod
-    def of(cls, stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> "Fitted":
-        program, setting = widened(stepper.program.whole(data), objective, data, setting_of(stepper, state))
+    def of(cls, stepper: Stepper, reached: Reached, objective: Objective, data: Data) -> "Fitted":
+        program, setting = widened(stepper.program.whole(data), objective, data, as_setting(stepper, reached))
+        if isinstance(reached, Placement) and not objective.rules.offsets:
+            objective = objective.with_rules(offsets=reached.offsets)
         return cls(program, objective, data, setting).with_row_units()
+
+    @cached_property
+    def energy(self) -> Energy:
+        setting = jax.device_get(self.setting.log_units)
+        return Energy.of(self.program.model, self.objective, self.data, self.model_params, setting)
+
+    @property
+    def model_params(self) -> Params:
+        """What the model itself may read: all but the guide's own parameters."""
+        program, params = self.program, self.setting.params
+        return {
+            name: params[name] for name in (*program.model_params, *program.mutable_shapes) if name != STAGE
+        }
 
     def with_row_units(self) -> "Fitted":
         """With each row's unit held as at the guide's centre, which makes the objective a fixed one."""
@@ -106,15 +118,10 @@ class Fitted:
 
     def completed(self, run: ModelRun, rng_key: Array) -> ModelRun:
         """The run with its discrete latents drawn given the data."""
-        if not self.program.sums_discrete or self.layout.hidden_states:
-            return run
-        known = self.setting.params | {name: run.sites[name]["value"] for name in self.layout.latents}
-        drawn = self.program.model.discrete_given(self.data, known, rng_key)
-        return replace(
-            run,
-            sites=self.program.model.run(
-                self.data, known, rng_key, drawn, others=None, sum_discrete=False
-            ).sites,
+        return (
+            self.program.model.completed(self.data, self.setting.params, rng_key, run)
+            if self.program.sums_discrete
+            else run
         )
 
     def point_of(self, run: ModelRun) -> Array:
@@ -158,8 +165,7 @@ class Fitted:
         return self.objective.loss_cost(self.layout)
 
     def in_batches(self, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
-        work = dense_work(self.setting.params.get(STAGE, {}))
-        limit = _MOST_MULTIPLICATIONS // max(work, 1)
+        limit = safe_batch(self.setting.params.get(STAGE, {}))
         if self.objective.integrated_sites(self.layout):
             limit = min(limit, _MOST_WITH_SUMS)
         return in_batches(self.layout, fn, inputs, mean, limit)
@@ -176,14 +182,6 @@ class Fitted:
         """``fn`` of the noise of each of ``count`` draws from the guide: stacked, or their mean."""
         noise = self.noise(rng_key, count, paired=paired)
         return self.in_batches(lambda own: fn(Noise(own[0], own[1], {})), noise[:2], mean)
-
-
-def dense_work(stage: Stage) -> int:
-    """The multiplications of the nested guide's largest factorisation or solve, at one draw."""
-    if "terms" not in stage:
-        return 0
-    core, solved = stage["terms"][3].shape[-1], min(len(stage["places"]), _LONGEST_SOLVE)
-    return max(core**3 // 3, solved**2)
 
 
 def in_batches(
@@ -210,11 +208,6 @@ def in_batches(
 
 def element_labels(name: str, shape: tuple[int, ...]) -> list[str]:
     return [f"{name}[{', '.join(map(str, index))}]" if shape else name for index in np.ndindex(shape)]
-
-
-@sized_jit(0)
-def setting_of(stepper: Stepper, state: SVIState) -> Setting:
-    return stepper.setting(state)
 
 
 @sized_jit(passes=1)

@@ -14,6 +14,8 @@ from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.losses.pulls import derived_weights
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.result.fitted import Fitted
+from numpyro_gvi.result.site_draws import default_points
+from numpyro_gvi.tracing.data_checks import observed_values
 from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.program import Noise
 
@@ -37,6 +39,16 @@ class SiteRows(NamedTuple):
         return self.weights < DISCOUNTED
 
 
+def _count(fitted: Fitted) -> int:
+    return int(
+        np.clip(
+            2 ** int(np.log2(1 + 2e5 / (fitted.layout.rows * fitted.loss_cost**0.5))),
+            128 if fitted.layout.rows < 10**4 else 16,
+            2048,
+        )
+    )
+
+
 @sized_jit()
 def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, ...]]:
     def of_rows(run: ModelRun, key: Array) -> dict[str, tuple[Array, ...]]:
@@ -51,13 +63,28 @@ def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, ...]]:
     def at_draw(noise: Noise) -> dict[str, tuple[Array, ...]]:
         return fitted.by_rows(of_rows, fitted.run(noise).model, noise.key)
 
-    count = 128 if fitted.layout.rows < 10**4 else 16
-    means = fitted.over_draws(at_draw, jnp.asarray(fixed_key()), count, paired=True, mean=True)
+    means = fitted.over_draws(at_draw, jnp.asarray(fixed_key()), _count(fitted), paired=True, mean=True)
     sites = fitted.run(fitted.program.centre()).model.observations
     return {
         name: (jnp.exp(means[name][0]), means[name][1], sites[name].value, jnp.asarray(sites[name].scale))
         for name in means
     }
+
+
+def _by_energy(fitted: Fitted) -> dict[str, tuple[np.ndarray, ...]] | None:
+    """`_mean_rows` of a robust fit of the default guide, by the program that made it."""
+    is_compiled = fitted.objective.redescends(fitted.layout) and not fitted.program.model.plates
+    if not is_compiled or (points := default_points(fitted, fixed_key(), _count(fitted), True)) is None:
+        return None
+    found: dict[str, tuple[np.ndarray, ...]] = {}
+    values = observed_values(fitted.program.model, fitted.data)
+    for name, rows in fitted.energy.at(points, lambda all_: all_.rows).items():
+        log_weights, densities = (
+            np.maximum(part, -1e30).mean(0, float).astype(part.dtype) for part in rows[1:3]
+        )
+        with np.errstate(over="ignore"):
+            found[name] = np.exp(log_weights), densities, values[name], rows.counts[0]
+    return found
 
 
 @sized_jit(1)
@@ -90,7 +117,7 @@ def site_rows(fitted: Fitted) -> dict[str, SiteRows]:
     """The rows of each site that holds data; none where a sum over discrete latents joins them."""
     if fitted.layout.joins_rows:
         return {}
-    observed, found = fitted.layout.observed, jax.device_get(_mean_rows(fitted))
+    observed, found = fitted.layout.observed, _by_energy(fitted) or jax.device_get(_mean_rows(fitted))
     names = (name for name in observed if name in found and not observed[name].is_factor)
     return {name: _with_derived(fitted, name, SiteRows(*found[name])) for name in names}
 

@@ -4,17 +4,14 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from numpyro_gvi.foundation.keys import streams
-from numpyro_gvi.start.landscape import Landscape
-from numpyro_gvi.start.newton import Minimum, Surface, at_rest, minimise
+from numpyro_gvi.energy.energy import total
+from numpyro_gvi.start.landscape import RANDOM_STARTS, Landscape
+from numpyro_gvi.start.newton import Minimum, at_rest, minimise
 
 MOST_FOR_MANY_STARTS = 30
 REWEIGHTINGS = 3
-_SUBSETS = 32
 # The log-loss is minimised from the typical point and from the best scattered ones, so many in all.
 _PLAIN_STARTS = 6
 
@@ -33,77 +30,78 @@ class Weighting(IntEnum):
 
 
 class Candidates(NamedTuple):
-    points: Array
+    points: Any
     #: For the fits to half of the rows, that half's log-loss; infinite for the others.
     trimmed: Any = None
 
 
-def soft_weights(surprise: Array) -> Array:
+def soft_weights(surprise: Any) -> Any:
     """Those of a Student's t with two degrees of freedom."""
     return 1 / (1 + surprise)
 
 
-def _origins(landscape: Landscape) -> Array:
-    typical = landscape.typical[landscape.free]
-    if landscape.layout.size > MOST_FOR_MANY_STARTS:
-        return typical[None]
-    points = typical + landscape.scatter()[:, landscape.free]
-    # Softened as well, or the outliers would choose.
-    energies = jax.vmap(lambda point: jnp.arcsinh(landscape.log_loss(point, {})[0] / 10).sum())(points)
-    return points[jnp.argsort(jnp.nan_to_num(energies, nan=jnp.inf).at[0].set(-jnp.inf))[:_PLAIN_STARTS]]
+def _best_plain_fit(landscape: Landscape) -> Minimum:
+    xp, origins = landscape.xp, landscape.look.typical[landscape.free][None]
+    plain = landscape.log_loss({name: xp.ones_like(own) for name, own in landscape.counts.items()})
+    if landscape.layout.size <= MOST_FOR_MANY_STARTS:
+        points = landscape.scatter()
+        found = landscape.at(plain, points)
+        # Softened, or the outliers would choose.
+        parts = [*(own.losses.reshape(len(points), -1) for own in found.rows.values()), found.parts[:, -2:]]
+        energies = xp.where(np.arange(len(points)) > 0, total(xp.arcsinh(xp.hstack(parts) / 10)), -np.inf)
+        origins = points[xp.argsort(energies)[:_PLAIN_STARTS]]
+    surface = landscape.surface(plain)
+    fits = landscape.steering.map(lambda origin: minimise(surface, at_rest(origin, {})), origins)
+    best = xp.argmin(total(fits.energy[:, None]))
+    return jax.tree.map(lambda leaf: leaf[best], fits)
 
 
 def _weighted_fits(landscape: Landscape) -> Candidates:
-    origins, with_subsets = _origins(landscape), landscape.layout.size <= MOST_FOR_MANY_STARTS
-    kinds = np.array([0] * len(origins) + [1, 2, 3] + [Weighting.SUBSET] * _SUBSETS * with_subsets)
-    generator, shapes = np.random.default_rng(0), jax.tree.map(jnp.shape, landscape.ordinary)
-    chances = {name: generator.random((len(kinds), *shapes[name]), np.float32) for name in landscape.robust}
+    xp, steering, ordinary = landscape.xp, landscape.steering, landscape.ordinary
 
-    surface = Surface.of(landscape.log_loss)
+    def fit(start: Minimum, weights: dict[str, Any]) -> Minimum:
+        return minimise(landscape.surface(landscape.log_loss(weights)), start)
 
-    def fit(best: tuple[Array, Array], inputs: Any) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-        kind, origin, chance = inputs
+    def reweighted(start: Minimum, weigh: Any) -> Minimum:
+        def refit(carry: tuple[Minimum, Any]) -> tuple[Minimum, Any]:
+            surprises = landscape.surprises(carry[0].point)
+            return fit(carry[0], {name: weigh(name, own) for name, own in surprises.items()}), carry[1] + 1
 
-        def weights(surprise: Array, ordinary: Array, first: Array) -> Array:
-            trims = (kind == Weighting.SUBSET) | ((kind == Weighting.TRIMMED) & ~first)
-            softens, guards = (kind == Weighting.SOFT) & ~first, (kind != Weighting.PLAIN) & ~trims
-            by_response = jnp.where(trims, surprise == 0, jnp.where(softens, soft_weights(surprise), 1.0))
-            return by_response * jnp.where(guards, ordinary, 1.0)
+        return steering.while_loop(lambda carry: carry[1] < REWEIGHTINGS, refit, (start, 0))[0]
 
-        def stage(index: Array, found: Minimum) -> Minimum:
-            by_chance = (index == 0) & (kind == Weighting.SUBSET)
-            surprises = landscape.surprises(found.point, chance if with_subsets else None, by_chance)
-            own = {k: weights(surprises[k], landscape.ordinary[k], index == 0) for k in surprises}
-            return minimise(surface, found._replace(context=own))._replace(context=None)
+    def trimmed(start: Minimum) -> Minimum:
+        return reweighted(start, lambda _, surprise: 1.0 * (surprise == 0))
 
-        is_fresh = (kind == Weighting.PLAIN) | (kind == Weighting.SUBSET)
-        stages = jnp.where(kind <= Weighting.ORDINARY, 2, REWEIGHTINGS + 1)
-        found = jax.lax.fori_loop(0, stages, stage, at_rest(jnp.where(is_fresh, origin, best[0])))
-        energy = jnp.nan_to_num(found.energy, nan=jnp.inf, posinf=jnp.inf)
-        is_best = (kind == Weighting.PLAIN) & (energy < best[1])
-        best = jnp.where(is_best, found.point, best[0]), jnp.where(is_best, energy, best[1])
-        return best, (found.point, jnp.where(kind >= Weighting.TRIMMED, energy, jnp.inf))
+    def from_subset(chance: dict[str, Any]) -> tuple[Any, Any]:
+        few = {name: 1.0 * (own == 0) for name, own in landscape.surprises(typical, chance).items()}
+        found = trimmed(fit(at_rest(typical, {}), few))
+        return found.point, found.energy
 
-    # One after another, each stops when it is done, and the program stays small.
-    inputs = kinds, origins[np.arange(len(kinds)) * (kinds == Weighting.PLAIN)], chances
-    (plain, _), (points, trimmed) = jax.lax.scan(fit, (origins[0], jnp.full((), jnp.inf)), inputs)
-    last = len(origins) - 1
-    return Candidates(points[last:].at[0].set(plain), trimmed[last:])
+    plain, typical = _best_plain_fit(landscape), landscape.look.typical[landscape.free]
+    guarded = fit(plain, ordinary)
+    soft = reweighted(guarded, lambda name, surprise: soft_weights(surprise) * ordinary[name])
+    halved = trimmed(plain)
+    points, energies = (
+        xp.stack([own.point for own in (plain, guarded, soft, halved)]),
+        xp.append(np.full(3, np.inf), halved.energy),
+    )
+    if landscape.layout.size <= MOST_FOR_MANY_STARTS:
+        random = np.random.default_rng(0)
+        chances = {
+            name: random.random((RANDOM_STARTS, *own.shape), np.float32) for name, own in ordinary.items()
+        }
+        more = steering.map(from_subset, chances)
+        points, energies = xp.vstack([points, more[0]]), xp.append(energies, more[1])
+    return Candidates(points, total(energies[:, None]))
 
 
 def candidates(landscape: Landscape) -> Candidates:
     """The points worth ranking. Under a robust loss, a `Weighting` is the index of its first fit."""
-    layout, typical = landscape.layout, landscape.typical[landscape.free][None]
+    look = landscape.look
     if landscape.robust:
         return _weighted_fits(landscape)
-    if landscape.objective.redescends(layout) and all(latent.proper for latent in layout.latents.values()):
-
-        def from_prior(key: Array) -> Array:
-            run = landscape.model.run(landscape.data, landscape.params, key, rows=landscape.rows, others=None)
-            return landscape.flat(run)[landscape.free]
-
-        drawn = jax.vmap(from_prior)(streams(landscape.key, _SUBSETS))
-        return Candidates(jnp.concatenate([typical, drawn]))
-    if layout.size <= MOST_FOR_MANY_STARTS:
-        return Candidates(typical + landscape.scatter()[:, landscape.free])
-    return Candidates(typical)
+    if look.drawn is not None:
+        return Candidates(landscape.xp.vstack([look.typical, look.drawn])[:, landscape.free])
+    if landscape.layout.size <= MOST_FOR_MANY_STARTS:
+        return Candidates(landscape.scatter())
+    return Candidates(look.typical[landscape.free][None])

@@ -10,38 +10,84 @@ from jax import Array
 from numpyro.infer.svi import SVIState
 
 from numpyro_gvi.divergences.power import PowerFamily
-from numpyro_gvi.divergences.schedule import LAST_STEP
+from numpyro_gvi.divergences.schedule import LAST_STEP, frozen_at, settling_step
+from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.archive import Leaves
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.foundation.sharding import on_device
-from numpyro_gvi.guides.default import DefaultGuide
+from numpyro_gvi.foundation.sharding import replication
+from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
 from numpyro_gvi.guides.slots import placed, point_slots, slots_of
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.start import dispersal
 from numpyro_gvi.start.landscape import Landscape, has_free_latents
-from numpyro_gvi.start.search import Start, find_start, likely_shapes, prepare_search
-from numpyro_gvi.step.stepper import RESERVED, Stepper, Tracker, tracker_of, with_tracker
+from numpyro_gvi.start.search import Start, find_start
+from numpyro_gvi.step.placement import Placement, Reached, first_state, start_log_sd
+from numpyro_gvi.step.stepper import RESERVED, Stepper, tracker_of, with_tracker
 from numpyro_gvi.supply.thinning import thinned
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.program import Params, Program
 
+# No fit by gradient steps settles in fewer, so a lower limit asks for just those steps.
+_FEWEST_STEPS = 1024
 
-def begin(problem: Problem) -> tuple[Problem, SVIState]:
+
+def begin(problem: Problem) -> tuple[Problem, Reached]:
     """The first state, and the problem with the start that a search found."""
     request, stepper, objective, data = problem.request, problem.stepper, problem.objective, problem.data
     if isinstance(request.init_state, Leaves):
         return problem, _restored(request.init_state, stepper, objective, data)
     if request.init_state is not None:
-        tracker_of(request.init_state)
+        start_log_sd(request.init_state)
         return problem, request.init_state
+    if goes_by_curvature(problem):
+        start: Any = find_start(_to_search(stepper.program, objective, data, {})[0], is_rough=True)
+        if np.isfinite(start.loc).all() and np.isfinite(start.root).all():
+            energy = Energy.of(stepper.program.model.whole, objective, data, {})
+            energy = energy.following(start.loc, start.loc[None])[0] if energy.inputs.log_units else energy
+            return problem.changed(start=start), placement_of(energy, start.loc, start.root)
     state, start = initial_state(
         stepper, objective, data, request.rng_key, request.init_params, search=_searches(problem)
     )
     return problem.changed(start=start), state
+
+
+def goes_by_curvature(problem: Problem) -> bool:
+    """Whether the guide is ours, and the objective is a fixed energy plus its entropy."""
+    request, program, objective = problem.request, problem.stepper.program, problem.objective
+    is_left_to_us = type(program.guide) is DefaultGuide and request.optim is None and not request.init_params
+    wants_steps = request.takes_steps or request.steps < _FEWEST_STEPS
+    if not is_left_to_us or wants_steps or not request.until_settled or request.stock_loss:
+        return False
+    joint, layout = frozen_at(objective.divergence).joint(), program.layout
+    is_kl = joint is not None and joint[1].is_kl and not settling_step(objective)
+    is_whole = problem.stream is None and not layout.plates and replication(problem.data) is None
+    is_fixed = (
+        all(loss.needs_density for loss in objective.losses(layout).values())
+        and not program.model.has_variables
+    )
+    return is_kl and is_whole and is_fixed and layout.size > 0 and has_free_latents(layout)
+
+
+def placement_of(energy: Energy, loc: np.ndarray, root: np.ndarray, start_log_sd: Any = None) -> Placement:
+    """The default guide at this Gaussian, with the energy's units."""
+    sd = root if root.ndim == 1 else np.linalg.norm(root, axis=1)
+    if len(loc) <= FULL_RANK_LIMIT:
+        spread = {"auto_scale_tril": np.diag(root) if root.ndim == 1 else root}
+    else:
+        spread = {"auto_scale": root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0)}
+    units, offsets = dict(energy.inputs.log_units), {}
+    if uneven := [name for name, own in units.items() if np.ndim(own)]:
+        sites, rows = energy.at(loc[None], lambda found: (found.site_units, found.log_units))
+        offsets = {
+            name: np.nan_to_num(rows[name][0] - sites[name][0], posinf=0.0, neginf=0.0) for name in uneven
+        }
+        units |= {name: np.median(units[name] - offsets[name]) for name in uneven}
+    parts = {"auto_loc": loc} | spread, units, np.log(sd) if start_log_sd is None else start_log_sd, offsets
+    return Placement(*jax.tree.map(lambda leaf: np.asarray(leaf, energy.dtype), parts))
 
 
 def _searches(problem: Problem) -> bool:
@@ -51,31 +97,18 @@ def _searches(problem: Problem) -> bool:
     return not as_in_svi or problem.objective.redescends(problem.stepper.layout)
 
 
-def prepare_state(problem: Problem) -> SVIState:
-    """Compile the first state's assembly in the background, and give its shapes."""
-    request, program = problem.request, problem.stepper.program
-    given, start = _checked(program, request.init_params or {}), None
-    if _searches(problem) and _can_search(program, given) and not dispersal.component_count(program):
-        start = likely_shapes(program.layout)
-    inputs = problem.objective, problem.data, *program.initial_values(problem.data, request.rng_key, given)
-    return assembled.prepare(problem.stepper, *inputs, given, start, request.rng_key)
-
-
-def prepare_start(problem: Problem) -> None:
-    """Compile the search in the background, if `begin` will make one."""
-    request, program = problem.request, problem.stepper.program
-    given = _checked(program, request.init_params or {})
-    if _searches(problem) and _can_search(program, given):
-        params, mutable = program.initial_values(problem.data, request.rng_key, given)
-        prepare_search(*_to_search(program, problem.objective, problem.data, params | mutable))
-
-
 def _to_search(program: Program, objective: Objective, data: Data, params: Params) -> tuple[Landscape, Any]:
     """The landscape, and the guide's own centre if that is a candidate."""
     has_own = not isinstance(program.guide, DefaultGuide) and objective.redescends(program.layout)
     own = _centre(program, data, params) if has_own or dispersal.component_count(program) else None
     model, smaller, fewer, share = thinned(program.model, objective, data)
-    return Landscape(model, smaller, *on_device((fewer, params, share))), own
+    return Landscape(
+        model,
+        smaller,
+        fewer,
+        {k: v for k, v in params.items() if k in (*program.model_params, *program.mutable_shapes)},
+        share,
+    ), own
 
 
 def _restored(saved: Leaves, stepper: Stepper, objective: Objective, data: Data) -> SVIState:
@@ -177,10 +210,7 @@ def assembled(
         partial(jnp.nan_to_num, posinf=0.0, neginf=0.0),
         objective.centre_units(program, data, params | mutable),
     )
-    tracker = Tracker(jnp.zeros((), int), units, units, start_log_sd)
-    state = SVIState(stepper.optim.init(raw), mutable | {RESERVED: tracker}, rng_key)
-    # A weak type here would compile the first step apart from the others.
-    return SVIState(*jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state[:2]), rng_key)
+    return first_state(stepper, raw, mutable, Placement(params, units, start_log_sd, {}), rng_key)
 
 
 @sized_jit(0)

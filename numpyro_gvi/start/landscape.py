@@ -1,29 +1,27 @@
 """The energies that the search for a start minimises."""
 
-import math
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.divergences.schedule import LAST_STEP
-from numpyro_gvi.foundation.keys import fixed_key
-from numpyro_gvi.foundation.staging import staged
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.programs import Evaluation
+from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.losses.density_power import DensityPowerLoss
-from numpyro_gvi.losses.row_rules import DISCOUNTED
+from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.start.leverage import ordinariness, remoteness
+from numpyro_gvi.start.newton import Surface
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.model_run import ModelRun
-from numpyro_gvi.tracing.observations import Observation
+from numpyro_gvi.tracing.plates import spread_rows
 from numpyro_gvi.tracing.program import Params
 
 # Under a convex loss the model alone can make several minima. The best of so many points are polished.
@@ -32,41 +30,14 @@ _SCATTERED = 128
 _FIRMER_BY, _FIRM = 0.25, 0.5
 
 
-class Terrain(NamedTuple):
-    """Which robust energy is meant."""
-
-    log_units: dict[str, Array]
-    #: Whether the losses have a larger power, and whether rows with unusual covariates lose their weight.
-    firmer: Any = np.False_
-    guarded: Any = np.False_
-
-
-class Assessed(NamedTuple):
-    """What the robust loss makes of a point."""
-
-    #: Each row's loss, and then minus the log-prior.
-    terms: Array
-    log_units: dict[str, Array]
-    #: The least share of a site's rows that the point does not discount.
-    share: Array
-    #: For the rows of the robust sites, end to end.
-    log_densities: Array
-    log_weights: Array
+#: Fits to a few rows at random, or draws from the prior, from which a robust loss is minimised.
+RANDOM_STARTS = 32
+#: The most coordinates for which a dense Hessian is taken.
+MOST_FOR_NEWTON = 300
 
 
 def firmer_power(power: Any) -> Any:
-    return jnp.maximum(power + _FIRMER_BY, _FIRM)
-
-
-def counts_of(site: Observation) -> Array:
-    """How many observations each row stands for, against 1 for the average row."""
-    counted = jnp.broadcast_to(site.mask, site.shape)
-    counts = jnp.where(counted, site.scale, 0.0)
-    return counts * counted.sum() / jnp.maximum(counts.sum(), jnp.finfo(counts.dtype).tiny)
-
-
-def end_to_end(arrays: Any) -> Array:
-    return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, arrays)])
+    return (jnp if isinstance(power, jax.Array) else np).maximum(power + _FIRMER_BY, _FIRM)
 
 
 def robust_sites(model: BoundModel, objective: Objective) -> list[str]:
@@ -103,58 +74,75 @@ def _tethers(layout: Layout) -> np.ndarray:
     return tethers
 
 
-@partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["objective", "data", "params", "share", "typical", "remote"],
-    meta_fields=["model"],
-)
-@dataclass(frozen=True)
+class Look(NamedTuple):
+    """What the model shows at its priors' typical values."""
+
+    typical: Any
+    #: Each coordinate's prior sd, or 1.
+    spread: Any
+    #: For the robust sites: each row's `remoteness`, and how many observations it stands for.
+    remote: dict[str, Any]
+    counts: dict[str, Any]
+    #: A sample of those sites' data.
+    values: Any
+    #: Draws from the prior, if they were asked for.
+    drawn: Any
+
+
+@sized_jit(0, 1, 2, passes=lambda model, robust, *_: 1 + model.layout.size * len(robust))
+def _look(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, params: Params) -> Look:
+    layout, key, rows = model.layout, jnp.asarray(fixed_key()), spread_rows(model.layout.plates)
+
+    def flat(run: ModelRun) -> Array:
+        return layout.pack({name: run.unconstrained(name) for name in layout.latents})
+
+    run, spreads = model.run(data, params, key, rows=rows, sum_discrete=bool(robust)), {}
+    for name, latent in layout.latents.items():
+        spread: Any = 1.0
+        if latent.is_linear and latent.shape == latent.unconstrained_shape:
+            with suppress(NotImplementedError):
+                spread = jnp.nan_to_num(jnp.sqrt(run.sites[name]["fn"].variance), nan=1.0, posinf=1.0)
+        spreads[name] = jnp.broadcast_to(spread, latent.unconstrained_shape)
+    sites = {name: run.observations[name] for name in robust}
+    from_prior = jax.vmap(
+        lambda key: flat(model.run(data, params, key, rows=rows, others=None, sum_discrete=False))
+    )
+    return Look(
+        flat(run),
+        layout.pack(spreads),
+        remoteness(model, data, params, list(robust), rows) if robust else {},
+        {
+            name: jnp.broadcast_to(jnp.where(own.mask, own.scale, 0.0), own.shape)
+            for name, own in sites.items()
+        },
+        [own.value.ravel()[:: 1 + layout.rows // 256] for own in sites.values()],
+        from_prior(streams(key, draws)) if draws else None,
+    )
+
+
 class Landscape:
     """The energies of one model and data set, as functions of the coordinates that are free."""
 
-    model: BoundModel
-    objective: Objective
-    data: Data
-    params: Params
-    #: The share of all rows that `data` holds.
-    share: Any
-    #: The point of the priors' typical values, and the rows' `remoteness`. `measured` finds them.
-    typical: Any = None
-    remote: Any = None
-
-    def measured(self) -> Self:
-        model, inputs = self.model, (self.data, self.params)
-        typical = self.flat(model.run(*inputs, self.key, rows=self.rows, sum_discrete=False))
-        remote = remoteness(model, *inputs, self.robust, self.rows) if self.robust else {}
-        return replace(self, typical=typical, remote=remote)
-
-    @property
-    def layout(self) -> Layout:
-        return self.model.layout
-
-    @property
-    def key(self) -> Array:
-        return jnp.asarray(fixed_key())
-
-    @property
-    def strength(self) -> Array:
-        return jnp.maximum(self.objective.divergence.strength(LAST_STEP), 1e-6)
-
-    @cached_property
-    def free(self) -> np.ndarray:
-        return self.layout.indices(k for k in self.layout.latents if k not in held_latents(self.layout))
-
-    @property
-    def rows(self) -> dict[str, np.ndarray]:
-        return {p.name: np.linspace(0, p.size - 1, p.batch_size).astype(int) for p in self.layout.plates}
-
-    @property
-    def ordinary(self) -> dict[str, Array]:
-        return jax.tree.map(ordinariness, self.remote)
-
-    @property
-    def robust(self) -> list[str]:
-        return robust_sites(self.model, self.objective)
+    def __init__(
+        self, model: BoundModel, objective: Objective, data: Data, params: Params, share: Any
+    ) -> None:
+        self.layout, self.objective, self.robust = model.layout, objective, robust_sites(model, objective)
+        self.energy = Energy.of(model, objective.with_rules(offsets={}), data, params, share=share)
+        self.steering, self.xp = self.energy.steering, self.energy.steering.xp
+        self.free = self.layout.indices(k for k in self.layout.latents if k not in held_latents(self.layout))
+        self._tethers = _tethers(self.layout)[self.free]
+        self.energy.prepare(with_curvature=self.layout.size <= MOST_FOR_NEWTON)
+        is_proper = all(latent.proper for latent in self.layout.latents.values())
+        draws = RANDOM_STARTS * (is_proper and not self.robust and objective.redescends(self.layout))
+        self.look: Look = self.steering.fetch(
+            _look(model, tuple(self.robust), draws, *self.energy.inputs[1:3])
+        )
+        self.ordinary = jax.tree.map(ordinariness, self.look.remote)
+        #: How many observations each row stands for, against 1 for the average row.
+        self.counts = {
+            k: own * (own > 0).sum() / self.xp.maximum(own.sum(), 1e-30)
+            for k, own in self.look.counts.items()
+        }
 
     @property
     def powered(self) -> list[str]:
@@ -164,124 +152,111 @@ class Landscape:
     @property
     def bounded(self) -> list[str]:
         """A bounded density cannot tell a row that is far off from one that is near a wrong fit."""
-        sites = [] if self.objective.rules.ordinary else self.objective.defended_sites(self.layout)
+        sites = (
+            []
+            if self.objective.rules.ordinary or self.layout.plates
+            else self.objective.defended_sites(self.layout)
+        )
         return [name for name in sites if name in self.robust and self.layout.observed[name].is_discrete]
 
     @property
-    def no_units(self) -> dict[str, Any]:
-        shapes, names = self.objective.uneven_sites(self.model), self.objective.automatic_sites(self.layout)
-        return {name: np.zeros(shapes.get(name, ()), jnp.result_type(float)) for name in names}
+    def firmer(self) -> Energy:
+        """With larger powers."""
+        objective = self.energy.objective
+        losses: dict[str, Any] = {name: objective.losses(self.layout)[name] for name in self.powered}
+        raised = {id(loss): loss.with_power(firmer_power(loss.power)) for loss in losses.values()}
+        return self.energy.changed(
+            objective=objective.with_losses(self.layout, {k: raised[id(v)] for k, v in losses.items()})
+        )
 
-    @cached_property
-    def energy(self) -> Callable[[Array, Terrain], tuple[Array, Terrain]]:
-        """The objective's terms at a point, and the terrain with the losses' units there."""
+    @property
+    def guarded(self) -> Energy:
+        """Rows with unusual covariates have lost their weight."""
+        objective = self.energy.objective
+        weights = objective.rules.ordinary | {name: self.ordinary[name] for name in self.bounded}
+        return self.energy.changed(objective=objective.with_rules(ordinary=weights))
 
-        def energy(point: Array, terrain: Terrain) -> tuple[Array, Terrain]:
-            found = self.assess(point, terrain)
-            return found.terms, terrain._replace(log_units=found.log_units)
+    def log_loss(self, weights: dict[str, Any]) -> Energy:
+        """That of the weighted rows, scaled as if they were all the rows."""
+        counts, least = self.look.counts, 1e-30
+        scaled = {
+            k: own * counts[k].sum() / self.xp.maximum((own * counts[k]).sum(), least)
+            for k, own in weights.items()
+        }
+        plain = self.energy.objective.without_rules().replace(default=LogLoss(), by_site={})
+        objective = plain.with_rules(blur=self.energy.objective.rules.blur, batch_weights=scaled)
+        return self.energy.changed(objective=objective, log_units={})
 
-        return staged(energy)
-
-    @cached_property
-    def log_loss(self) -> Callable[[Array, dict[str, Array]], tuple[Array, dict[str, Array]]]:
-        return staged(self._log_loss)
-
-    def flat(self, run: ModelRun) -> Array:
-        return self.layout.pack({name: run.unconstrained(name) for name in self.layout.latents})
-
-    def scatter(self) -> Array:
-        """Offsets from the typical point: none, and then of sizes from 1 to the prior's own sd."""
-        sites, spreads = self.run(self.typical[self.free]).sites, {}
-        for name, latent in self.layout.latents.items():
-            spread: Any = 1.0
-            if latent.is_linear and latent.shape == latent.unconstrained_shape:
-                with suppress(NotImplementedError):
-                    spread = jnp.nan_to_num(jnp.sqrt(sites[name]["fn"].variance), nan=1.0, posinf=1.0)
-            spreads[name] = jnp.broadcast_to(spread, latent.unconstrained_shape)
-        spread, random = self.layout.pack(spreads), np.random.default_rng(0)
+    def scatter(self) -> Any:
+        """Points about the typical one: itself, and then at distances from 1 to the prior's own sd."""
+        random, spread = np.random.default_rng(0), self.look.spread
         noise = (
             random.standard_normal((_SCATTERED, self.layout.size), np.float32)
             * (np.arange(_SCATTERED) > 0)[:, None]
         )
-        return jnp.minimum(spread, spread ** random.random((_SCATTERED, 1), np.float32)) * noise
+        offsets = self.xp.minimum(spread, spread ** random.random((_SCATTERED, 1), np.float32)) * noise
+        return (self.look.typical + offsets)[:, self.free].astype(self.energy.dtype)
 
-    def whole(self, point: Array) -> Array:
-        return point if len(self.free) == len(self.typical) else self.typical.at[self.free].set(point)
+    def whole(self, points: Any, others: Any = None) -> Any:
+        """With the held coordinates too: at their typical values, or at ``others``."""
+        if len(self.free) == self.layout.size:
+            return points
+        is_free = np.isin(np.arange(self.layout.size), self.free)
+        places = np.maximum(np.cumsum(is_free) - 1, 0)
+        return self.xp.where(is_free, points[..., places], self.look.typical if others is None else others)
 
-    def run(self, point: Array) -> ModelRun:
-        unconstrained = self.layout.unpack(self.whole(point))
-        return self.model.run(self.data, self.params, self.key, unconstrained=unconstrained, rows=self.rows)
+    def _offsets(self, points: Any) -> Any:
+        return points - self.look.typical[self.free]
 
-    def _terms(self, run: ModelRun, by_row: list[tuple[Any, Array]]) -> Array:
-        log_prior = run.log_joint_prior(self.layout.latents)
-        log_prior += sum(run.log_prior(name) for name in self.objective.prior_factors)
-        if (tethers := _tethers(self.layout)).any():
-            log_prior -= jnp.sum(tethers * (self.flat(run) - self.typical) ** 2) / 2
-        losses = [jnp.where(site.mask, values, 0.0) * site.scale for site, values in by_row]
-        return jnp.concatenate(
-            [*(jnp.ravel(loss) / (self.share * self.strength) for loss in losses), -log_prior[None]]
+    def at(self, energy: Energy, points: Any, with_rows: bool = True) -> Evaluation:
+        found = energy.at(
+            self.whole(points), lambda all_: all_ if with_rows else all_._replace(rows={}, log_units={})
+        )
+        pulls = self._tethers * self._offsets(points)
+        springs = self.xp.sum(pulls * self._offsets(points), 1, keepdims=True) / 2
+        return found._replace(
+            parts=self.xp.hstack([found.parts, springs]), gradient=found.gradient[:, self.free] + pulls
         )
 
-    def _rows(self, run: ModelRun, terrain: Terrain) -> Any:
-        objective, losses = self.objective, self.objective.losses(self.layout)
-        own: dict[str, Any] = {name: losses[name] for name in self.powered}
-        powers = {k: jnp.where(terrain.firmer, firmer_power(own[k].power), own[k].power) for k in own}
-        objective = objective.with_losses(self.layout, {k: own[k].with_power(powers[k]) for k in own})
-        rows = objective.rows(self.layout, run, terrain.log_units, self.key)
-        for name in self.bounded:
-            site, found = rows[name]
-            weights = jnp.where(terrain.guarded, self.ordinary[name], 1.0)
-            rows[name] = site, found._replace(values=found.values * weights)
-        return rows
+    def surface(self, energy: Energy) -> Surface:
+        """Its context is the losses' units, which follow the point."""
 
-    def _log_loss(self, point: Array, weights: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        """The log-loss of the weighted rows, scaled as if they were all the rows."""
-        run, by_row = self.run(point), []
-        for name in self.objective.losses(self.layout):
-            site, weight = self.objective.rules.blurred(run.observations[name]), jnp.ones(())
-            if name in weights:
-                whole, part = (site.total(each) for each in (jnp.ones(site.shape), weights[name]))
-                site, weight = site.only(weights[name] > 0), weights[name] * whole / jnp.maximum(part, 1e-30)
-            by_row.append((site, -weight * site.log_prob()))
-        return self._terms(run, by_row), weights
+        def in_units(units: Any) -> Energy:
+            return energy.changed(log_units=units) if units else energy
 
-    def surprises(self, point: Array, chance: dict[str, Array] | None = None, first: Any = False) -> Any:
+        def expansion(point: Any, basis: Any, units: Any, caution: Any) -> tuple[Any, Any, Any]:
+            found = in_units(units).expansion(self.whole(point), self.whole(basis.T, 0), scored=True)
+            gradient = found.gradient[self.free] + self._tethers * self._offsets(point)
+            hessian = (found.products[:, self.free] + basis.T * self._tethers) @ basis
+            # A loss with kinks has no curvature between them. The rows' scores stand in after an overshoot.
+            return (
+                gradient @ basis,
+                hessian + self.xp.where(caution > 0, caution * found.scores @ found.scores.T, 0.0),
+                found.log_units,
+            )
+
+        return Surface(
+            expansion, lambda points, units: self.at(in_units(units), points, False).parts, self.steering
+        )
+
+    def surprises(self, point: Any, chance: dict[str, Any] | None = None) -> dict[str, Any]:
         """How far each row's log-density is below that of the likelier half of the rows.
 
-        At ``first`` the rows are ranked by ``chance`` instead, and d + 1 of them are the likely ones.
+        With ``chance`` the rows are ranked by that instead, and d + 1 of them are the likely ones.
         """
-        observations, found = self.run(point).observations, {}
-        for name in self.robust:
-            site = self.objective.rules.blurred(observations[name])
-            counts, score = counts_of(site), jnp.nan_to_num(site.log_prob(), nan=-jnp.inf, neginf=-jnp.inf)
-            rows = jnp.sum(counts > 0)
-            wanted = jnp.minimum((rows + len(self.free) + 1) // 2, (4 * rows + 4) // 5)
-            if chance is not None:
-                score, counts = jnp.where(first, chance[name], score), jnp.where(first, counts > 0, counts)
-                wanted = jnp.where(first, jnp.minimum(len(self.free) + 1, wanted), wanted)
-            score = jnp.where(counts > 0, score, -jnp.inf)
-            if jnp.size(site.scale) == 1:
-                least = jnp.sort(score.ravel())[-jnp.maximum(wanted, 1)]
-            else:
-                ranked, counts = jax.lax.sort((-score.ravel(), counts.ravel()), num_keys=1)
-                least = -ranked[jnp.sum(jnp.cumsum(counts) < wanted)]
-            found[name] = jnp.where(score >= least, 0.0, least - score)
-        return found
-
-    def assess(self, point: Array, terrain: Terrain) -> Assessed:
-        run = self.run(point)
-        rows = self._rows(run, terrain)
-        shares = [
-            jnp.sum(counts_of(site) * (own.log_relative_weights > math.log(DISCOUNTED)))
-            / counts_of(site).sum()
-            for site, own in rows.values()
-        ]
-        return Assessed(
-            self._terms(run, [(site, losses.values) for site, losses in rows.values()]),
-            {name: rows[name][1].row_units for name in terrain.log_units},
-            jnp.nanmin(jnp.stack(shares)),
-            end_to_end(rows[name][0].log_prob() for name in self.robust),
-            end_to_end(
-                jnp.where(rows[k][0].mask, rows[k][1].log_relative_weights, -jnp.inf) for k in self.robust
-            ),
+        xp, found = self.xp, {}
+        plain = self.log_loss(jax.tree.map(xp.ones_like, self.counts))
+        scores = chance or plain.at(
+            self.whole(point)[None], lambda all_: {k: v.log_densities for k, v in all_.rows.items()}
         )
+        for name, counts in self.counts.items():
+            rows, score = xp.sum(counts > 0), scores[name].reshape(counts.shape)
+            wanted = xp.minimum((rows + len(self.free) + 1) // 2, (4 * rows + 4) // 5)
+            if chance is not None:
+                counts, wanted = 1.0 * (counts > 0), xp.minimum(len(self.free) + 1, wanted)
+            score = xp.where((counts > 0) & ~xp.isnan(score), score, -np.inf)
+            order = xp.argsort(-score.ravel())
+            last = xp.minimum(xp.sum(xp.cumsum(counts.ravel()[order]) < wanted - 1e-3), counts.size - 1)
+            least = score.ravel()[order[last]]
+            found[name] = xp.where(score >= least, 0.0, least - score)
+        return found

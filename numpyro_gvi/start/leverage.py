@@ -27,6 +27,7 @@ UNUSUAL, FOREIGN = 1.0, 2.0
 _SAMPLE = 255
 # Coordinates times rows. The largest sites, which hold group effects and no covariates, are left out first.
 _BUDGET = 10**8
+_NUDGE = 0.01
 _MAD_OF_NORMAL = 0.6745
 # In a designed experiment all rows are about equally far out, and none of them is unusual.
 _LEAST_SPREAD = 0.4
@@ -94,7 +95,13 @@ def remoteness(
         counted = {name: jnp.broadcast_to(found[name].mask, found[name].shape) for name in sites}
         return {name: _predictor(found[name].distribution, found[name]) for name in sites}, counted
 
-    at_origin, rates_along, counted = jax.linearize(predictors, origin, has_aux=True)
+    at_origin, counted = predictors(origin)
+
+    def rates_along(way: Array) -> dict[str, Array]:
+        try:
+            return jax.jvp(lambda point: predictors(point)[0], (origin,), (way,))[1]
+        except TypeError:  # An ODE's solver has no forward mode.
+            return jax.tree.map(jnp.subtract, predictors(origin + _NUDGE * way)[0], at_origin)
 
     def add(squares: dict[str, Array], column: Array) -> tuple[dict[str, Array], None]:
         rates = rates_along((jnp.arange(layout.size) == column).astype(origin.dtype))

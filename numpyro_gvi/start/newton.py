@@ -133,14 +133,18 @@ def trusted_basis(surface: Surface, minimum: Minimum) -> Array:
     return surface.steering.map(shortened, minimum.basis.T).T
 
 
-def descend(energy: Callable[[Array], Array], point: Array, steps: int) -> Array:
+def descend(
+    slope: Callable[[Array], Array], point: Array, steps: int, steering: Steering = IN_TRACE
+) -> Array:
     """Rprop, for too many coordinates for a Hessian. It follows signs, so it too is blind to scales."""
+    xp = steering.xp
 
-    def step(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
-        point, size, last = carry
-        sign = jnp.nan_to_num(jnp.sign(jax.grad(energy)(point)))
-        size *= jnp.where(sign * last > 0, 1.2, jnp.where(sign * last < 0, 0.5, 1.0))
-        sign = jnp.where(sign * last < 0, 0.0, sign)
-        return (point - sign * size, size, sign), None
+    def step(carry: tuple[Array, Array, Array, Any]) -> tuple[Array, Array, Array, Any]:
+        point, size, last, count = carry
+        sign = xp.nan_to_num(xp.sign(slope(point))).astype(point.dtype)
+        size = size * xp.where(sign * last > 0, 1.2, xp.where(sign * last < 0, 0.5, 1.0)).astype(point.dtype)
+        sign = sign * (sign * last >= 0)
+        return point - sign * size, size, sign, count + 1
 
-    return jax.lax.scan(step, (point, jnp.full_like(point, 1e-3), jnp.zeros_like(point)), length=steps)[0][0]
+    start = point, xp.full_like(point, 1e-3), xp.zeros_like(point), 0
+    return steering.while_loop(lambda carry: carry[3] < steps, step, start)[0]

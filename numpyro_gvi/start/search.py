@@ -6,18 +6,15 @@ robust loss itself. Nothing here knows what kind of model it is given.
 """
 
 import math
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.energy.energy import Energy, total
+from numpyro_gvi.energy.programs import Evaluation
 from numpyro_gvi.foundation.gaussians import Gaussian, cholesky_of_root, gaussian_of
-from numpyro_gvi.foundation.steering import steering_for
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.start.candidates import (
@@ -28,15 +25,14 @@ from numpyro_gvi.start.candidates import (
     candidates,
     soft_weights,
 )
-from numpyro_gvi.start.landscape import Assessed, Landscape, Terrain, counts_of, end_to_end, robust_sites
+from numpyro_gvi.start.landscape import MOST_FOR_NEWTON, Landscape, robust_sites
 from numpyro_gvi.start.newton import Minimum, at_rest, descend, minimise, trusted_basis
-from numpyro_gvi.start.probe import Probe, prepare_probe, search_passes
-from numpyro_gvi.tracing.layout import Layout
 
 _POLISHED = 8
+# The steps between two weightings of the rows, in a model too large for a dense Hessian.
+_DESCENT = 25
 # So many of the best trimmed fits are polished under a larger power.
 _SECOND_OPINIONS = 3
-MOST_FOR_NEWTON = 300
 # Two fits are alike if they agree, for this share of the rows, on which half those are in.
 _ALIKE = 0.7
 _HELD_SCALE = 0.1
@@ -98,11 +94,6 @@ def start_method(problem: Problem) -> str:
     return "draws from the prior" if objective.redescends(model.layout) else "Newton's method"
 
 
-def _energies(xp: Any, assessed: Assessed) -> Array:
-    totals = assessed.terms.sum(-1)
-    return xp.where(xp.isfinite(totals), totals, np.inf)
-
-
 def _distinct_best(xp: Any, points: Array, energies: Array, count: int, always: int) -> Array:
     """Many candidates repeat an earlier one, and they would crowd out a rival minimum."""
     near = xp.abs(points[:, None] - points) <= _SAME * (xp.abs(points) + xp.abs(points).mean(0) / 100)
@@ -122,159 +113,151 @@ def _unlike_best(xp: Any, energies: Array, log_densities: Array) -> Array:
     return xp.stack(chosen)
 
 
-class _Look(NamedTuple):
-    """What is known before any point is ranked."""
+def _compared(landscape: Landscape, points: Array) -> Evaluation:
+    """What the loss makes of each point, with energies that share their units."""
+    xp, found = landscape.xp, landscape.at(landscape.energy, points)
 
-    typical: Array
-    remote: dict[str, Array]
-    candidates: Candidates
-    #: The fields of a `Survey` that no minimum changes, and each term's weight where covariates count.
-    facts: Any = None
-    weights: Any = None
+    def median(values: Array) -> Array:
+        finite = xp.isfinite(values)
+        ranked = xp.sort(xp.where(finite, values, np.inf), 0)
+        return xp.nan_to_num(xp.take_along_axis(ranked, finite.sum(0, keepdims=True) // 2, 0)[0], posinf=0.0)
 
-
-@sized_jit(passes=search_passes)
-def _first_look(landscape: Landscape) -> _Look:
-    landscape = landscape.measured()
-    found, robust = candidates(landscape), landscape.robust
-    if not robust:
-        return _Look(landscape.typical, landscape.remote, found)
-    sites = landscape.run(found.points[0]).observations
-    weights = end_to_end(
-        landscape.ordinary[name] if name in landscape.bounded else jnp.ones(sites[name].shape)
-        for name in landscape.objective.losses(landscape.layout)
-    )
-    total = sum(sites[name].total(jnp.ones(sites[name].shape)) for name in robust)
-    some = end_to_end(sites[name].value for name in robust)[:: 1 + landscape.layout.rows // 256]
-    facts = {
-        "counts": end_to_end(counts_of(sites[name]) for name in robust),
-        "sharpest": -found.trimmed.min() * landscape.share * landscape.strength / total,
-        "size": jnp.median(jnp.abs(some)),
-    }
-    return _Look(landscape.typical, landscape.remote, found, facts, jnp.append(weights, 1.0))
+    units = {name: median(own) for name, own in found.log_units.items()}
+    return landscape.at(landscape.energy.changed(log_units=units), points) if units else found
 
 
-def _polished(
-    landscape: Landscape, probe: Probe, found: Candidates, own: Array | None
-) -> tuple[Minimum, int]:
+def _by_row(landscape: Landscape, found: Evaluation, field: str) -> Any:
+    """For each point, the rows of the robust sites end to end."""
+    parts = [getattr(found.rows[name], field).reshape(len(found.parts), -1) for name in landscape.robust]
+    return landscape.xp.hstack([found.parts[:, :0], *parts])
+
+
+def _polished(landscape: Landscape, found: Candidates, own: Array | None) -> tuple[Minimum, int]:
     """The minima, and how many are the objective's. Those of a larger power follow, and a guarded one."""
-    steering, points, given = probe.surface.steering, found.points, int(own is not None)
-    xp, always = steering.xp, given + (Weighting.SOFT + 1 if landscape.robust else 1)
+    xp, points, given = landscape.xp, found.points, int(own is not None)
+    always = given + (Weighting.SOFT + 1 if landscape.robust else 1)
     if own is not None:
         points = xp.concatenate([own[landscape.free][None].astype(points.dtype), points])
-    assessed, count = probe.compare(points), min(len(points), _POLISHED)
-    chosen = [np.arange(count)]
-    if len(points) > count:
-        chosen = [_distinct_best(xp, points, _energies(xp, assessed), count, always)]  # type: ignore[list-item]
+    assessed, count = _compared(landscape, points), min(len(points), _POLISHED)
+    best = (
+        np.arange(count)
+        if len(points) == count
+        else _distinct_best(xp, points, total(assessed.parts), count, always)
+    )
+    searches = [(landscape.energy, best)]
     if landscape.powered:
-        chosen.append(given + _unlike_best(xp, found.trimmed, assessed.log_densities[given:]))  # type: ignore[arg-type]
-    unguarded = sum(map(len, chosen))
-    order = xp.concatenate(chosen + [np.array([given + Weighting.ORDINARY])] * bool(landscape.bounded))
-    places = np.arange(len(order))
-    points, units = jax.tree.map(lambda leaf: leaf[order], (points, assessed.log_units))
-    terrains = Terrain(units, (places >= count) & (places < unguarded), places >= unguarded)
-    return steering.map(lambda at: minimise(probe.surface, at_rest(*at)), (points, terrains)), count
+        unlike = _unlike_best(xp, found.trimmed, _by_row(landscape, assessed, "log_densities")[given:])
+        searches.append((landscape.firmer, given + unlike))
+    if landscape.bounded:
+        searches.append((landscape.guarded, np.array([given + Weighting.ORDINARY])))
+    minima = []
+    for energy, chosen in searches:
+        starts = jax.tree.map(lambda leaf, chosen=chosen: leaf[chosen], (points, assessed.log_units))
+        surface = landscape.surface(energy)
+        minima.append(
+            landscape.steering.map(lambda at, surface=surface: minimise(surface, at_rest(*at)), starts)
+        )
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), *minima), count
 
 
 @np.errstate(all="ignore")  # Some candidates are not finite.
 def _by_newton(landscape: Landscape, own: Array | None) -> Start:
-    steering, look = steering_for((landscape, own)), _first_look(landscape)
-    landscape = replace(landscape, typical=look.typical, remote=look.remote)
-    xp, probe, (look, own) = steering.xp, Probe(landscape, steering), steering.fetch((look, own))
-    minima, count = _polished(landscape, probe, look.candidates, own)
-    assessed = probe.compare(minima.point)
-    energies = _energies(xp, assessed)
+    xp, found = landscape.xp, candidates(landscape)
+    minima, count = _polished(landscape, found, own)
+    assessed = _compared(landscape, minima.point)
+    energies, log_weights = total(assessed.parts), _by_row(landscape, assessed, "log_weights")
+    log_weights = xp.where(xp.isnan(log_weights), -np.inf, log_weights)
     scores = (energies - minima.log_volume)[:count]
     # A scale that collapses onto a few rows lowers the loss without end.
-    is_whole = ~xp.any(assessed.log_weights > _SPIKE, 1)
-    tests = xp.isfinite(energies), is_whole, assessed.share >= _MAJORITY, minima.gain < _AT_REST
+    is_whole = ~xp.any(log_weights > _SPIKE, 1)
+    tests = xp.isfinite(energies), is_whole, assessed.kept >= _MAJORITY, minima.gain < _AT_REST
     for test in tests:
         acceptable = test[:count] & xp.isfinite(scores)
         scores = xp.where(acceptable | ~acceptable.any(), scores, np.inf)
     # Of those that end at one minimum, the first is taken.
     best = xp.argmax(scores <= scores.min() + _AT_REST)
     if landscape.robust:
-        shares = xp.where(scores <= scores.min() + _TIE, assessed.share[:count], -1.0)
+        shares = xp.where(scores <= scores.min() + _TIE, assessed.kept[:count], -1.0)
         best = xp.argmin(xp.where(shares < shares.max(), np.inf, scores))
-    minimum, at_best = jax.tree.map(lambda leaf: leaf[best], (minima, assessed))
-    basis = trusted_basis(probe.surface, minimum._replace(context=Terrain(at_best.log_units)))
-    is_free = np.isin(np.arange(landscape.layout.size), landscape.free)
-    places = np.maximum(np.cumsum(is_free) - 1, 0)
-    held = _HELD_SCALE * np.eye(len(places), dtype=basis.dtype)
-    root = xp.where(is_free[:, None] & is_free, basis[np.ix_(places, places)], held)
-    wholes, survey = xp.where(is_free, minima.point[:, places], look.typical), None
+    minimum, units = jax.tree.map(lambda leaf: leaf[best], (minima, assessed.log_units))
+    basis = trusted_basis(landscape.surface(landscape.energy), minimum._replace(context=units))
+    held = _HELD_SCALE * np.eye(landscape.layout.size, dtype=basis.dtype)
+    root = landscape.whole(landscape.whole(basis, 0).T, 0).T + held * ~np.isin(
+        np.arange(len(held)), landscape.free
+    )
+    wholes, survey = landscape.whole(minima.point), None
     if landscape.robust:
-        shown = xp.append(best, count + np.arange(_SECOND_OPINIONS * bool(landscape.powered)))
-        remote = xp.concatenate([look.remote[name].ravel() for name in landscape.robust])
-        gains = look.weights * (at_best.terms - assessed.terms[-1])
+        shown, look = (
+            xp.append(best, count + np.arange(_SECOND_OPINIONS * bool(landscape.powered))),
+            landscape.look,
+        )
+        remote, counts = (
+            xp.concatenate([own[k].ravel() for k in landscape.robust])
+            for own in (look.remote, landscape.counts)
+        )
+        strain: Any = 0.0
+        if landscape.bounded:
+            both = landscape.at(
+                landscape.guarded.changed(log_units=units), minima.point[xp.array([best, -1])]
+            )
+            strain = 2 * xp.sum(both.parts[0] - both.parts[1])
         survey = Survey(
             wholes[shown],
-            assessed.log_densities[shown],
-            assessed.log_weights[shown],
+            _by_row(landscape, assessed, "log_densities")[shown],
+            log_weights[shown],
             xp.stack(tests).all(0)[shown],
-            furthest=xp.max(xp.where(at_best.log_weights > math.log(DISCOUNTED), remote, 0.0)),
-            strain=2 * gains.sum() * bool(landscape.bounded),
+            counts,
+            sharpest=-found.trimmed.min()
+            * landscape.energy.inputs.strength
+            / sum(own.sum() for own in look.counts.values()),
+            size=xp.median(xp.abs(xp.concatenate(look.values))),
+            furthest=xp.max(xp.where(log_weights[best] > math.log(DISCOUNTED), remote, 0.0)),
+            strain=strain,
             freedom=xp.clip(2 * (minima.log_volume[-1] - minimum.log_volume), 0, len(landscape.free)),
-            **look.facts,
         )
     return Start(wholes[best], cholesky_of_root(root, xp), wholes[:count], scores, survey)
 
 
-@sized_jit(passes=search_passes)
-def _by_descent(landscape: Landscape, own: Array | None) -> Start:
-    landscape = landscape.measured()
+@np.errstate(all="ignore")
+def _by_descent(landscape: Landscape, own: Array | None, steps: int) -> Start:
+    xp, dtype = landscape.xp, landscape.energy.dtype
     # A network whose units are all alike would stay so.
-    signs = np.random.default_rng(0).standard_normal(len(landscape.free))
-    point = landscape.typical[landscape.free] + 0.01 * signs if own is None else own[landscape.free]
-    units = Terrain(landscape.no_units)
+    signs = np.random.default_rng(0).standard_normal(len(landscape.free)).astype(dtype)
+    point = landscape.look.typical[landscape.free] + 0.01 * signs if own is None else own[landscape.free]
 
-    def stage(point: Array, _: None) -> tuple[Array, None]:
-        if not landscape.robust:
-            here = landscape.energy(point, units)[1]
-            return descend(lambda point: landscape.energy(point, here)[0].sum(), point, 25), None
-        surprises = landscape.surprises(point)
-        weights = {name: soft_weights(surprises[name]) * landscape.ordinary[name] for name in surprises}
-        return descend(lambda point: landscape.log_loss(point, weights)[0].sum(), point, 25), None
+    def in_units_at(point: Array) -> Energy:
+        units = landscape.at(landscape.energy, point[None]).log_units
+        return landscape.energy.changed(log_units={name: own[0] for name, own in units.items()})
 
-    point = jax.lax.scan(stage, point, length=REWEIGHTINGS + 1)[0]
-    units = landscape.energy(point, units)[1]
-    at_point, scales = landscape.energy(point, units)[0], jnp.asarray(3.0 ** -np.arange(2, 16), point.dtype)
+    def stage(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        if landscape.robust:
+            surprises = landscape.surprises(carry[0])
+            energy = landscape.log_loss(
+                {k: soft_weights(own) * landscape.ordinary[k] for k, own in surprises.items()}
+            )
+        else:
+            energy = in_units_at(carry[0])
+        slope = lambda point: landscape.at(energy, point[None], False).gradient[0]  # noqa: E731
+        return descend(slope, carry[0], steps, landscape.steering), carry[1] + 1
 
-    def rise(scale: Array) -> Array:
-        return (
-            sum(landscape.energy(point + way * scale * signs, units)[0] for way in (1, -1)) / 2 - at_point
-        ).sum()
-
-    scale = jnp.max(jnp.where(jax.lax.map(rise, scales) < len(point), scales, scales[-1]))
-    loc = landscape.whole(point)
+    if steps:
+        point = landscape.steering.while_loop(lambda carry: carry[1] <= REWEIGHTINGS, stage, (point, 0))[0]
+    scales = (3.0 ** -np.arange(2, 16)).astype(dtype)
+    trials = point + np.r_[0, scales, -scales].astype(dtype)[:, None] * signs
+    parts = landscape.at(in_units_at(point), trials, False).parts
+    rises = (parts[1:] - parts[0]).sum(1).reshape(2, -1).mean(0)
+    loc, scale = landscape.whole(point), xp.max(xp.where(rises < len(point), scales, scales[-1]))
     # A guide soon widens. But a network that starts as wide as its rough fit allows loses units for good.
-    return Start(loc, jnp.full_like(loc, scale / 10), loc[None], jnp.zeros(1))
+    return Start(loc, xp.full_like(loc, scale / 10), loc[None], xp.zeros(1))
 
 
-def find_start(landscape: Landscape, own: Any) -> Start:
+def find_start(landscape: Landscape, own: Any = None, *, is_rough: bool = False) -> Start:
     """Search for the best minimum of the loss and the prior together.
 
-    ``own`` is the point where the guide's author starts it, as one more candidate.
+    ``own`` is the point where the guide's author starts it, as one more candidate. If the start ``is_rough``,
+    Newton's method will follow at any size, so a large model needs no steps unless its loss is robust.
     """
-    if landscape.layout.size <= MOST_FOR_NEWTON:
-        # Some of JAX's functions, such as the incomplete gamma, have no second derivative.
-        with suppress(NotImplementedError):
-            return _by_newton(landscape, own)
-    return _by_descent(landscape, own)
-
-
-def likely_shapes(layout: Layout) -> Start:
-    """Those of the Gaussian that the search will find."""
-    size, dtype = layout.size, jnp.result_type(float)
-    root = (size, size) if size <= MOST_FOR_NEWTON else (size,)
-    return Start(jax.ShapeDtypeStruct((size,), dtype), jax.ShapeDtypeStruct(root, dtype))
-
-
-def prepare_search(landscape: Landscape, own: Array | None) -> None:
-    """Compile the search's programs in the background."""
+    own = landscape.steering.fetch(own)
     if landscape.layout.size > MOST_FOR_NEWTON:
-        _by_descent.prepare(landscape, own)
-        return
-    look = _first_look.prepare(landscape)
-    with suppress(NotImplementedError):
-        prepare_probe(replace(landscape, typical=look.typical, remote=look.remote))
+        return _by_descent(landscape, own, 0 if is_rough and not landscape.robust else _DESCENT)
+    return _by_newton(landscape, own)

@@ -22,7 +22,7 @@ _FIRST_RATE = 1.5
 
 def nested_problem(result: Result, nesting: Nesting) -> Problem:
     """The same objective over the nested guide. It raises `GVIError` if the divergence refuses that."""
-    problem, old, fitted = result.problem, result.problem.stepper, result.fitted
+    problem, old, fitted = result.problem, result.problem.stepper, result.own
     weight, objective = kl_weight(fitted), fitted.objective
     if weight is not None and not objective.divergence.is_kl:
         # The nested guide has no law for each site, but KL at each site is the joint KL.

@@ -5,6 +5,7 @@ matrix near the identity. One step size then suits data in any units and with an
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +54,11 @@ class DefaultOptimiser:
     """Its state has the layout of an Optax optimiser's under NumPyro: ``(step, (params, moments))``."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self.slots = program, slots_of(program)
+        self.program = program
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        return slots_of(self.program)
 
     def _origin(self, raw: Params) -> Params:
         """A step of zero: for a slot, in its own coordinates."""

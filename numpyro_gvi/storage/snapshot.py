@@ -35,7 +35,11 @@ def guide_kind(guide: Any) -> str | None:
 
 def content_of(live: Live) -> dict[str, Any]:
     live = anonymous(live)
-    page, request, chains = live.page(), live.result.problem.request, live.result.chains
+    page, request, chains = (
+        live.page(),
+        live.result.problem.request,
+        live.result.is_refined and live.result.chains,
+    )
     record = _record_of(live.result.fitted, request.guide, request.static_kwargs)
     # A deterministic site may hold data that the model closes over, so a file has no number of one.
     summary = rows_of_sites(live.summary, record["latents"])
@@ -54,7 +58,7 @@ def content_of(live: Live) -> dict[str, Any]:
         "observation_weights": live.observation_weights() if live.has_data else None,
         "group_weights": {k: [own, _plain(labels)] for k, (own, labels) in live.group_weights.items()},
         "summary": {"data": summary.to_numpy(), "index": list(summary.index), "columns": list(summary)},
-        "chains": None if chains is None else len(chains.points),
+        "chains": len(chains.points) if chains else None,
         "description": live.description,
         "labels": live.user_labels(list(live.summary.index)),
         "heading": page.heading,

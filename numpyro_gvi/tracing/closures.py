@@ -38,10 +38,15 @@ def _held_by(value: Any) -> dict[Any, Any]:
     if not inspect.isfunction(value):
         return getattr(value, "__dict__", {})
     try:
-        found = inspect.getclosurevars(value)
+        cells = {
+            name: cell.cell_contents
+            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        }
     except ValueError:  # A variable that it closes over has no value yet.
         return {}
-    return {**found.globals, **found.nonlocals, "defaults": value.__defaults__}
+    # Inner functions read globals too.
+    read = {name: value.__globals__[name] for name in words_in(value.__code__) if name in value.__globals__}
+    return {**read, **cells, "defaults": value.__defaults__}
 
 
 def words_in(value: Any, depth: int = _DEPTH) -> Iterator[str]:

@@ -24,6 +24,7 @@ from numpyro_gvi.tracing.integers import (
     Detector,
     dropped,
     joins_a_group,
+    may_flag,
     negative,
     overflows,
     past_the_end,
@@ -143,8 +144,12 @@ def _observed_values(model: BoundModel, data: Data) -> dict[str, Array]:
     return {k: jnp.asarray(site["value"]) for k, site in sites.items() if k in model.layout.observed}
 
 
+def observed_values(model: BoundModel, data: Data) -> dict[str, np.ndarray]:
+    return _now(_observed_values, model, data)
+
+
 def _rows(model: BoundModel, data: Data, name: str, flags: np.ndarray, columns: Columns) -> str:
-    values = _now(_observed_values, model, data).get(name) if columns else None
+    values = observed_values(model, data).get(name) if columns else None
     return rows_text(flags, index_for(np.ones(flags.shape, bool), values, columns))
 
 
@@ -184,6 +189,10 @@ def _reached(
     model: BoundModel, detectors: tuple[Detector, ...], grossly: bool, data: Data
 ) -> dict[str, list[Array]]:
     return reached(partial(_by_site, model), detectors, grossly, data)
+
+
+def _may_flag(model: BoundModel, detectors: tuple[Detector, ...], data: Data) -> Any:
+    return model.traced is not None and may_flag(model.traced, detectors, [*data, fixed_key()])
 
 
 def _detectors(model: BoundModel, data: Data) -> tuple[Detector, ...]:
@@ -229,10 +238,9 @@ def check_integers(model: BoundModel, data: Data, columns: Columns) -> None:
     """Refuse a code out of range, and a product that NumPy's 64 bits would hold and JAX's 32 do not."""
     _check_flags(model, data, columns)
     detectors = _detectors(model, data)
-    # One program clears sound data.
-    if not detectors or not any(
-        map(np.any, jax.tree.leaves(_now(_reached, model.whole, data, detectors, True)))
-    ):
+    if not detectors or not _now(_may_flag, model.whole, data, detectors):
+        return
+    if not any(map(np.any, jax.tree.leaves(_now(_reached, model.whole, data, detectors, True)))):
         return
     for place, detector in enumerate(detectors, 1):
         # An index that is spoilt shows only through the detectors of what it indexes.

@@ -7,7 +7,7 @@ What it computes is: its jaxpr, with the constants at every depth, and the deriv
 import hashlib
 import os
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -123,10 +123,16 @@ class Keyed:
     key: tuple[Any, ...]
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Keyed) and type(other) is type(self) and other.key == self.key
+        return other is self or (
+            isinstance(other, Keyed) and type(other) is type(self) and other.key == self.key
+        )
 
 
 def computation_of(fn: Callable[..., Any], *args: Any) -> Hashable:

@@ -6,6 +6,7 @@ result is spoilt instead, and there is a fault only where that reaches a site.
 
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import islice
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from jax.lax import GatherScatterMode
 
 from numpyro_gvi.foundation.numerics import differ
-from numpyro_gvi.tracing.jaxprs import Sources, as_function, equations, rewritten
+from numpyro_gvi.tracing.jaxprs import Sources, as_function, equations, rewritten, with_results
 
 #: From an equation to a function of its inputs that flags the results that are wrong; None if none can be.
 Detector = Callable[[Any, Sources], Callable[..., Array] | None]
@@ -140,6 +141,23 @@ def detectors_for(traced: Any) -> tuple[Detector, ...]:
     every = past_the_end, dropped, negative, joins_a_group, overflows
     sources = Sources(traced)
     return tuple(each for each in every if any(each(own, sources) for own in equations(traced)))
+
+
+def may_flag(traced: Any, detectors: tuple[Detector, ...], inputs: list[Any]) -> Any:
+    """False if these flag nothing, which takes only the integers. Inside a loop or a ``jit``, they may."""
+    sources, outer = Sources(traced), {id(own) for own in traced.jaxpr.eqns}
+    found = [(own, flags) for own in equations(traced) for each in detectors if (flags := each(own, sources))]
+    if any(id(own) not in outer for own, _ in found):
+        return True
+    read = [atom for own, _ in found for atom in own.invars]
+    # A float that is 0 here need not be so at other latents.
+    values = (
+        own if own.dtype.kind in "biu" else jnp.ones_like(own)
+        for own in map(jnp.asarray, jaxpr_as_fun(with_results(traced, read))(*inputs))
+    )
+    return jnp.any(
+        jnp.array([jnp.any(flags(*islice(values, len(own.invars)))) for own, flags in found], bool)
+    )
 
 
 def _spoiling(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 
@@ -50,6 +51,22 @@ class Sources:
 def _changed(jaxpr: Any, **changes: Any) -> Any:
     changed = _open(jaxpr).replace(**changes)
     return changed if isinstance(jaxpr, Jaxpr) else jaxpr.replace(jaxpr=changed)
+
+
+def with_own_constants(traced: Any) -> Any:
+    """With copies of the host's arrays: none can change in place, or keep JAX's conversion of one alive."""
+    return ClosedJaxpr(
+        traced.jaxpr, [own if isinstance(own, jax.Array) else np.array(own) for own in traced.consts]
+    )
+
+
+def with_results(jaxpr: Any, variables: list[Any]) -> Any:
+    """The jaxpr that gives these variables, with only the equations that they need."""
+    sources = Sources(jaxpr)
+    needed = {id(equation) for variable in variables for equation in sources.behind(variable)}
+    frame = jax.make_jaxpr(lambda *_: [0] * len(variables))(*[0] * len(_open(jaxpr).invars))
+    kept = [equation for equation in _open(jaxpr).eqns if id(equation) in needed]
+    return _changed(jaxpr, eqns=kept, outvars=variables, debug_info=frame.jaxpr.debug_info)
 
 
 def input_shapes(equation: Any) -> list[jax.ShapeDtypeStruct]:

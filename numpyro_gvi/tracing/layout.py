@@ -47,6 +47,8 @@ class Latent:
     #: Whether the prior is a normalised density.
     proper: bool
     subsampled: bool
+    #: Whether its elements are independent given its parents.
+    is_elementwise: bool
 
     @property
     def size(self) -> int:
@@ -111,7 +113,7 @@ class Layout:
         """Whether some latents may set the spread of effects, in the centred form or the other."""
         effects = set(self.effects)
         shared = (own for site in self.observed.values() for own in site.parameter_parents if own & effects)
-        centred = any(self.latents[name].spread_parents - {name} for name in self.latents)
+        centred = any(own.spread_parents - own.support_parents - {name} for name, own in self.latents.items())
         return centred or any(own & set(self.bounded) for own in shared)
 
     @property
@@ -249,6 +251,7 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
                 transform=None if is_traced(transform) else transform,
                 proper=not flat_prior and (mask is True or run.is_imputed(name)),
                 subsampled=any(plate.name in axes[name] for plate in plates),
+                is_elementwise=not innermost(site["fn"]).event_shape and not is_scanned(site),
             )
     observed = {
         name: Observed(

@@ -13,14 +13,17 @@ from numpyro import handlers
 
 from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.compiling import remembered
-from numpyro_gvi.foundation.isolation import HANDLERS
+from numpyro_gvi.foundation.isolation import HANDLERS, current_call
 from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.tracing.alignment import check_alignment
 from numpyro_gvi.tracing.arguments import Data, Template, as_array, is_foreign, readings
+from numpyro_gvi.tracing.closures import refresh_closures
 from numpyro_gvi.tracing.enumeration import drawn_jointly, summed_out
 from numpyro_gvi.tracing.fingerprint import Keyed, fingerprint, fingerprint_of
 from numpyro_gvi.tracing.flags import MisreadFlags, has_doubtful_flags, with_marked_flags
+from numpyro_gvi.tracing.frozen import Frozen
 from numpyro_gvi.tracing.integers import detectors_for
+from numpyro_gvi.tracing.jaxprs import with_own_constants
 from numpyro_gvi.tracing.layout import Layout, analyse, check_shapes
 from numpyro_gvi.tracing.model_run import ModelRun, at_typical_values, from_unconstrained
 from numpyro_gvi.tracing.plates import Sites, Subsampled, UseRows
@@ -84,24 +87,68 @@ class BoundModel(Keyed):
     ) -> None:
         self.fn, self.template, self.plates = fn, template, plates
         self.data_shapes = jax.eval_shape(lambda data: data, data)
+        traced, names = self._traced()
+        self.key, self._verified_in = (id(fn), fingerprint_of(traced), names), current_call()
+        #: Whether it declares parameters or mutable state of its own.
+        self.has_variables = any(name[1] in ("param", "mutable") for name in names if isinstance(name, tuple))
+        #: The checks of integers that apply to it. Most models need none, and compile none.
+        self.detectors = detectors_for(traced)
+        self.traced = with_own_constants(traced) if self.detectors else None
+        self.has_doubtful_flags = has_doubtful_flags(traced)
+
+    def _executed(
+        self,
+        data: Data,
+        params: dict[str, Any],
+        rng_key: Array,
+        values: dict[str, Array],
+        unconstrained: dict[str, Array],
+        rows: dict[str, Any],
+        others: Callable[[dict[str, Any]], Array | None] | None = at_typical_values,
+    ) -> Sites:
+        """Run the Python function."""
+        constrain = from_unconstrained(unconstrained)
+
+        def latent_value(site: dict[str, Any]) -> Array | None:
+            if site["name"] in unconstrained:
+                return constrain(site)
+            return None if others is None or site["name"] in values else others(site)
+
+        rows = {plate.name: jnp.arange(plate.batch_size) for plate in self.plates} | rows
+        # A mutable site's dictionary is updated in place, so each run gets containers of its own.
+        given = handlers.substitute(data=jax.tree.map(lambda leaf: leaf, params) | values)
+        inner = given, handlers.substitute(substitute_fn=latent_value), UseRows(rows)
+        return execute(self.fn, self.template.fill(data), rng_key, *inner)
+
+    def _at_values(self, data: Data, rng_key: Array, values: dict[str, Array]) -> Sites:
+        return self._executed(data, {}, rng_key, values, {}, {})
+
+    def _traced(self) -> tuple[Any, tuple[Any, ...]]:
+        """A jaxpr of all that it computes, and the names of its sites."""
         names = []
 
         def computation(data: Data, rng_key: Array) -> list[Any]:
-            run = self.run(data, {}, rng_key, sum_discrete=False)
-            check_shapes(run)
-            arrays, found = everything_computed(run.sites)
+            sites = self._at_values(data, rng_key, {})
+            check_shapes(ModelRun(sites))
+            arrays, found = everything_computed(sites)
             names.append(found)
             return arrays
 
-        traced = jax.make_jaxpr(computation)(self.data_shapes, fixed_key())
-        self.key = (id(fn), fingerprint_of(traced), names[0])
-        #: Whether it declares parameters or mutable state of its own.
-        self.has_variables = any(
-            name[1] in ("param", "mutable") for name in names[0] if isinstance(name, tuple)
-        )
-        #: The checks of integers that apply to it. Most models need none, and compile none.
-        self.detectors = detectors_for(traced)
-        self.has_doubtful_flags = has_doubtful_flags(traced)
+        return jax.make_jaxpr(computation)(self.data_shapes, fixed_key()), names[0]
+
+    def verify(self) -> None:
+        """Refuse to run a function that no longer computes what was bound. Once serves a public call."""
+        if self._verified_in == current_call() or not isinstance(self.key[1], bytes):
+            return
+        refresh_closures(self.fn)
+        found = attempt(self._traced)
+        if isinstance(found, Exception) or (fingerprint_of(found[0]), found[1]) != self.key[1:]:
+            raise GVIError(
+                "The model computes something else than when it was fitted: a global or an attribute that it "
+                "reads has changed. Put the old value back, or fit again. To vary a value, make it an "
+                "argument."
+            )
+        self._verified_in = current_call()
 
     @cached_property
     def layout(self) -> Layout:
@@ -109,14 +156,31 @@ class BoundModel(Keyed):
             found = []
 
             def lay_out(data: Data, key: Array) -> None:
-                run_with = partial(self.run, data, {}, key, sum_discrete=False)
+                def run_with(values: dict[str, Array]) -> ModelRun:
+                    return ModelRun(self._at_values(data, key, values))
+
                 layout = analyse(run_with)
                 found.append(replace(layout, mixtures=find_mixtures(run_with, layout)))
 
+            self.verify()
             jax.eval_shape(lay_out, self.data_shapes, fixed_key())
             return found[0]
 
         return remembered(("layout", self.key), find)
+
+    @cached_property
+    def frozen(self) -> Frozen | None:
+        """None where the sites depend on more than the data and the continuous latents, or hold functions."""
+
+        def freeze() -> Frozen | None:
+            self.verify()
+            found = attempt(lambda: Frozen(self._at_values, self.data_shapes, self.layout))
+            return None if isinstance(found, Exception) else found
+
+        is_plain = not (self.has_variables or self.layout.discrete or self.layout.plates)
+        return (
+            remembered(("frozen", self.key), freeze) if is_plain and isinstance(self.key[1], bytes) else None
+        )
 
     def run(
         self,
@@ -131,24 +195,16 @@ class BoundModel(Keyed):
         sum_discrete: bool = True,
     ) -> ModelRun:
         """Run the model. Latents without a value get it from ``others``, or else from their priors."""
-        values, unconstrained = values or {}, unconstrained or {}
-        constrain = from_unconstrained(unconstrained)
-
-        def latent_value(site: dict[str, Any]) -> Array | None:
-            if site["name"] in unconstrained:
-                return constrain(site)
-            return None if others is None or site["name"] in values else others(site)
-
-        rows = {plate.name: jnp.arange(plate.batch_size) for plate in self.plates} | (rows or {})
-        call = self.template.fill(data)
-        # A mutable site's dictionary is updated in place, so each run gets containers of its own.
-        given = handlers.substitute(data=jax.tree.map(lambda leaf: leaf, params) | values)
-        sites = execute(
-            self.fn, call, rng_key, given, handlers.substitute(substitute_fn=latent_value), UseRows(rows)
-        )
+        values, unconstrained, rows, sites = values or {}, unconstrained or {}, rows or {}, None
+        whole = {plate.name: plate.size for plate in self.plates}
+        if self.frozen is not None and all(len(own) == whole.get(name) for name, own in rows.items()):
+            sites = self.frozen.sites(data, rng_key, values, unconstrained, others)
+        if sites is None:
+            self.verify()
+            sites = self._executed(data, params, rng_key, values, unconstrained, rows, others)
         run = ModelRun(sites, unconstrained)
         if sum_discrete and self.layout.joins_rows:
-            marginal = summed_out(self.fn, call, params, rng_key, run)
+            marginal = summed_out(self.fn, self.template.fill(data), params, rng_key, run)
             run.summed = {marginal.name: marginal}
         elif sum_discrete and self.layout.mixtures:
             run_with = partial(
@@ -169,8 +225,19 @@ class BoundModel(Keyed):
             drawn |= drawn_by_row(mixed(run_with, run, name, own), run, own, stream(rng_key, place))
         return drawn
 
+    def completed(self, data: Data, params: dict[str, Any], rng_key: Array, run: ModelRun) -> ModelRun:
+        """The run with its discrete latents drawn given the data."""
+        if self.layout.hidden_states:
+            return run
+        known = params | {name: run.sites[name]["value"] for name in self.layout.latents}
+        drawn = self.discrete_given(data, known, rng_key)
+        return replace(
+            run, sites=self.run(data, known, rng_key, drawn, others=None, sum_discrete=False).sites
+        )
+
     def with_batches(self, plates: tuple[Subsampled, ...]) -> "BoundModel":
         """The model with these batch sizes too."""
+        self.verify()
         merged = {plate.name: plate for plate in (*self.plates, *plates)}
         return BoundModel(self.fn, self.template, self.data_shapes, tuple(merged.values()))
 
@@ -178,6 +245,7 @@ class BoundModel(Keyed):
     def whole(self) -> "BoundModel":
         """The model over all rows; itself if its arguments hold only a minibatch."""
         if self.layout.plates:
+            self.verify()
             with suppress(TypeError, ValueError):
                 return self.with_batches(tuple(p._replace(batch_size=p.size) for p in self.layout.plates))
         return self

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpyro.primitives import Messenger
 
@@ -22,6 +23,11 @@ def subsampled_plates(sites: Sites) -> tuple[Subsampled, ...]:
     plates = (site for site in sites.values() if site["type"] == "plate")
     found = (Subsampled(site["name"], site["args"][0], len(site["value"])) for site in plates)
     return tuple(plate for plate in found if plate.batch_size < plate.size)
+
+
+def spread_rows(plates: tuple[Subsampled, ...]) -> dict[str, np.ndarray]:
+    """One minibatch of each plate, evenly spaced."""
+    return {plate.name: np.linspace(0, plate.size - 1, plate.batch_size).astype(int) for plate in plates}
 
 
 class UseRows(Messenger):

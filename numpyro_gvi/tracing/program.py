@@ -110,7 +110,7 @@ class Program(Keyed):
     @property
     def sums_discrete(self) -> bool:
         """Whether the model has discrete latents that the guide does not draw, as a stock ELBO's may."""
-        return bool(
+        return bool(self.layout.discrete) and bool(
             set(self.layout.discrete) - {name for piece in self.pieces.pieces for name in piece.sites}
         )
 

@@ -16,7 +16,7 @@ from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.result.choices import PowerCurve
 from numpyro_gvi.result.finished import Ending, Result, Solve
 from numpyro_gvi.result.slopes import DENSE_CURVATURE
-from numpyro_gvi.start.initial_state import with_new_units
+from numpyro_gvi.start.initial_state import goes_by_curvature, with_new_units
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tuning.calibration import check_rows
 from numpyro_gvi.tuning.sandwich import Sandwich
@@ -72,8 +72,11 @@ def choose_power(
         last = pilot
         for power in (scale * p for p in way):
             problem = last.continued(with_power(last.problem.objective.losses(layout), sites, power))
-            state = with_new_units(problem.stepper, last.state, problem.objective, problem.data)
-            fit = solve(problem.changed(init_state=state))
+            if not goes_by_curvature(problem):
+                problem = problem.changed(
+                    init_state=with_new_units(problem.stepper, last.state, problem.objective, problem.data)
+                )
+            fit = solve(problem)
             if fit.ending is Ending.INTERRUPTED:
                 return fit, None, [PowerInDoubt("The power was not chosen, as the fit ended early.")]
             sandwich = _usable_sandwich(fit)

@@ -18,7 +18,7 @@ from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.levels import Units, units_of
 from numpyro_gvi.result.row_terms import kl_weight
 from numpyro_gvi.result.slopes import DENSE_CURVATURE
-from numpyro_gvi.step.stepper import tracker_of, with_tracker
+from numpyro_gvi.step.placement import start_log_sd, with_start
 from numpyro_gvi.tracing.data_checks import listed
 from numpyro_gvi.tuning.sandwich import Sandwich
 
@@ -73,9 +73,9 @@ def calibrate(
         sandwich, losses = Sandwich.of(fit.fitted, units=units), fit.fitted.losses
         factors = {name: weight_factor(sandwich, name, "groups" if units else "rows") for name in sites}
         # A fit that ends far wider than its start is taken to have fled, so the start's width must follow.
-        start_log_sd = tracker_of(fit.state).start_log_sd - math.log(min(factors.values())) / 2
+        log_sd = start_log_sd(fit.reached) - math.log(min(factors.values())) / 2
         changed = {name: losses[name].replace(weight=losses[name].weight * factors[name]) for name in sites}
-        fit = solve(fit.continued(changed, with_tracker(fit.state, start_log_sd=start_log_sd)))
+        fit = solve(fit.continued(changed, with_start(fit.reached, log_sd)))
         worst = max(factors, key=lambda name: abs(math.log(factors[name])))
         if abs(math.log(factors[worst])) < _TOLERANCE and fit.ending is not Ending.NOT_FINITE:
             return fit, *_report(fit.fitted, sites, units)

@@ -137,7 +137,7 @@ def _of_site(result: Result, name: str, flags: np.ndarray, solve: Solve) -> Find
     if (problem := _mended(result, name, flags)) is None:
         return None
     rows = result.rows[name]
-    standing = Fitted.of(problem.stepper, result.state, problem.objective, problem.data)
+    standing = Fitted.of(problem.stepper, result.reached, problem.objective, problem.data)
     mended, loss = site_rows(standing)[name], result.own.losses[name]
     same = np.all(mended.values == rows.values, tuple(range(flags.ndim, rows.values.ndim))) & ~flags
     same &= (counted := ~np.isnan(rows.weights))

@@ -4,26 +4,16 @@ A wild group's rows fix the product of the two to many digits, so an optimiser o
 The likelihood is the same all along it, which also tells which latent is the scale.
 """
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpyro.infer.svi import SVIState
 
-from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.energy.energy import total
 from numpyro_gvi.guides.default import DefaultGuide
 from numpyro_gvi.result.finished import Result
-from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.start.initial_state import assembled
 
 # In nats, and as a share of the loss: a change this small is rounding.
 _SAME, _SAME_SHARE = 0.01, 1e-4
-
-
-@sized_jit()
-def _losses_at(fitted: Fitted, points: Array) -> Array:
-    return jax.lax.map(lambda point: fitted.loss(fitted.model_at(point), jnp.asarray(fixed_key())), points)
 
 
 def rescaled(result: Result, spreads: dict[str, float]) -> SVIState | None:
@@ -38,7 +28,7 @@ def rescaled(result: Result, spreads: dict[str, float]) -> SVIState | None:
         own, trials = layout.indices([name]), np.tile(loc, (1 + len(scales), 1))
         trials[1:, own] /= spread
         trials[1 + np.arange(len(scales)), scales] += np.log(spread)
-        here, *moved = np.asarray(_losses_at(fitted, trials))
+        here, *moved = total(fitted.energy.at(trials, lambda found: found.parts[:, :-1]))
         changes = np.nan_to_num(np.abs(moved - here), nan=np.inf)
         if changes.min() < _SAME + _SAME_SHARE * abs(here):
             loc, factors[own] = trials[1 + changes.argmin()], 1 / spread

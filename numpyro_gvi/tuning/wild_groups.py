@@ -159,7 +159,7 @@ def unmasked(result: Result, solve: Solve) -> tuple[Result, list[Finding]]:
         state = rescaled(other, _narrow_sites(other, suspects))
         if state is None and other is result:
             return result, []
-        other = solve(result.continued({}, state or other.state))
+        other = solve(result.continued({}, state or other.reached))
     if other.ending is Ending.INTERRUPTED:
         raise KeyboardInterrupt
     if not _can_judge(other):

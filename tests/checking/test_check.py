@@ -140,8 +140,9 @@ def product(y):
     "model", [redundant, *(pytest.param(each, marks=pytest.mark.slow) for each in (separated, unused))]
 )
 def test_an_improper_posterior_is_named(model):
-    with pytest.warns(GVIWarning, match="improper: the prior of a[ ,]"):
+    with pytest.warns(GVIWarning) as heard:
         posterior = fit(model, Y)
+    assert re.search("improper: the prior of a[ ,]", str(heard[0].message))
     assert posterior.status in ("stalled", "diverged") and "passed" not in str(posterior)
 
 

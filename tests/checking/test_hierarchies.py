@@ -51,6 +51,13 @@ def refined(centred):
 def test_the_centred_form_is_right_and_has_no_note(centred):
     posterior = centred[1]
     assert_right(posterior.sample(KEY, 20_000)["tau"], 0.1)
+    assert posterior.notes == [] and "from the exact optimum" in str(posterior)
+    assert posterior.check(KEY).status == "passed"
+
+
+def test_without_refining_the_nested_guide_is_right_too():
+    posterior = GVI(eight_schools).fit(KEY, True, progress_bar=False, refine=False)
+    assert_right(posterior.sample(KEY, 20_000)["tau"], 0.1)
     assert posterior.notes == [] and "is nested" in str(posterior) and "passed its check" in str(posterior)
 
 
@@ -77,7 +84,7 @@ def test_the_parameters_keep_their_names_and_serve_predictive(centred):
 
 
 def test_refined_draws_are_right(refined):
-    assert refined.status == "converged" and refined.notes == [] and "Refined: 32 chains" in str(refined)
+    assert refined.status == "converged" and refined.notes == [] and "32 chains" in str(refined)
     assert_right(refined.sample(KEY, 20_000)["tau"], 0.08)
     table = refined.summary()
     assert table["r_hat"].max() < 1.04 and table["ess"].min() > 500
@@ -89,10 +96,10 @@ def test_a_refined_posterior_does_what_any_does(refined, centred):
     data = refined.to_inference_data(KEY, 320)
     assert data["posterior"]["theta"].shape == (32, 11, 8) == data["log_likelihood"]["y"].shape
     assert data["sample_stats"]["diverging"].shape == (32, 11)
-    assert float(refined.loo(KEY).iloc[0]) == pytest.approx(exact_loo(), abs=0.3)
+    loo = refined.loo(KEY)
+    assert float(loo.elpd if hasattr(loo, "elpd") else loo.iloc[0]) == pytest.approx(exact_loo(), abs=0.3)
     assert_right(Predictive(centred[0].guide, params=refined.params, num_samples=9000)(KEY)["tau"], 0.08)
-    with pytest.raises(GVIError, match="report on a guide"):
-        refined.adversary(KEY)
+    assert refined.adversary(KEY).sentences[0].startswith("No prior") and {"prior", "adversary"} <= set(data)
 
 
 def test_both_survive_a_file(centred, refined, tmp_path):

@@ -10,11 +10,11 @@ import scipy
 from jax.test_util import check_grads
 
 from numpyro_gvi import GVI
-from numpyro_gvi.foundation.gaussians import Diagonal
 from numpyro_gvi.guides.elimination import Factor, Precision, link_ends
 from numpyro_gvi.guides.nested import bend_count, pull, push
+from numpyro_gvi.hierarchy import nesting as arrays
+from numpyro_gvi.hierarchy.nest import nest_about
 from numpyro_gvi.hierarchy.sparsity import colouring, elimination_order, find_links
-from numpyro_gvi.hierarchy.surrogate import nest
 from tests.models import KEY
 
 
@@ -99,7 +99,8 @@ def nesting_of(centred):
     gvi = GVI(groups, centred=centred)
     with pytest.warns(match="max_steps"):
         fitted = gvi.fit(KEY, DATA, max_steps=1, progress_bar=False)._fitted
-    return nest(fitted, Diagonal(jnp.full(23, 0.2), jnp.full(23, 0.3)))
+    nesting = arrays.nesting_of(nest_about(fitted.energy, np.full(23, 0.2), np.full(23, 0.3)))
+    return jax.tree.map(jnp.asarray, nesting | {"scale_root": 0.3 * np.eye(2)})
 
 
 @pytest.mark.parametrize("centred", [True, False])

@@ -14,6 +14,9 @@ from numpyro_gvi import GVI, Batches, BetaLoss, GVIError, GVIWarning, findings
 from numpyro_gvi.loop import checkpoint, chunks
 from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
 
+# With a start of its own, a fit takes gradient steps.
+START, NEAR = {"auto_scale_tril": 0.05 * np.eye(3)}, {"init_params": {"auto_loc": np.zeros(1)}}
+
 
 class Killed(BaseException):
     pass
@@ -40,7 +43,7 @@ def test_a_kill_at_any_chunk_changes_nothing(streamed, tmp_path, monkeypatch):
     def call(**options):
         if streamed:
             return fit(normal_mean, Batches([Y[:2], Y[2:]], 4), **options)
-        return fit(regression, *PHONES, loss=BetaLoss(0.5), **options)
+        return fit(regression, *PHONES, loss=BetaLoss(0.5), init_params=START, **options)
 
     wanted = call()
     monkeypatch.setattr(checkpoint, "_WRITING_SHARE", np.inf)
@@ -71,19 +74,23 @@ def test_a_fit_resumes_in_a_new_process_after_sigkill(tmp_path):
         "import os, signal, sys; from numpyro_gvi.loop import checkpoint; from tests.models import *\n"
         "checkpoint._WRITING_SHARE, calls = np.inf, iter(range(9))\n"
         "os.fsync = lambda file: next(calls) == 3 and os.kill(os.getpid(), signal.SIGKILL)\n"
-        "fit(normal_mean, Y, checkpoint=sys.argv[1])"
+        "fit(normal_mean, Y, checkpoint=sys.argv[1], init_params={'auto_loc': np.zeros(1)})"
     )
     ended = subprocess.run(
         [sys.executable, "-c", script, tmp_path / "fit.gvi"], cwd=Path(__file__).parents[2]
     )
     assert ended.returncode == -signal.SIGKILL
     assert len(checkpoint.read_archive(tmp_path / "fit.gvi", "checkpoint")["course"]["losses"]) == 512
-    assert_identical(fit(normal_mean, Y, checkpoint=tmp_path / "fit.gvi"), fit(normal_mean, Y))
+    assert_identical(
+        fit(normal_mean, Y, checkpoint=tmp_path / "fit.gvi", **NEAR), fit(normal_mean, Y, **NEAR)
+    )
 
 
-def test_the_checkpoint_of_another_fit_is_refused_and_kept(tmp_path):
+@pytest.mark.parametrize("start", [{}, NEAR], ids=["by curvature", "by steps"])
+def test_the_checkpoint_of_another_fit_is_refused_and_kept(start, tmp_path):
     path = tmp_path / "fit.gvi"
-    fit(normal_mean, Y, checkpoint=path)
+    for _ in range(2):
+        assert_identical(fit(normal_mean, Y, checkpoint=path, **start), fit(normal_mean, Y, **start))
     before = path.read_bytes()
     for model, y, options, changed in (
         (normal_mean, Y + 1, {}, "data set"),
@@ -91,10 +98,10 @@ def test_the_checkpoint_of_another_fit_is_refused_and_kept(tmp_path):
         (lambda y: normal_mean(2 * y), Y, {}, "model"),
     ):
         with pytest.raises(GVIError, match=f"a fit with another {changed}"):
-            fit(model, y, checkpoint=path, **options)
+            fit(model, y, checkpoint=path, **options, **start)
     assert path.read_bytes() == before
     with pytest.raises(FileNotFoundError):
-        fit(normal_mean, Y, checkpoint=tmp_path / "missing" / "fit.gvi")
+        fit(normal_mean, Y, checkpoint=tmp_path / "missing" / "fit.gvi", **start)
 
 
 def test_ctrl_c_keeps_what_a_run_has_learned(monkeypatch):
@@ -111,7 +118,7 @@ def test_ctrl_c_keeps_what_a_run_has_learned(monkeypatch):
     ("owner", "step", "call"), [(Path, "replace", 0), (Path, "replace", 1), (os, "fsync", 1)]
 )
 def test_a_write_that_fails_once_warns_and_the_fit_goes_on(owner, step, call, tmp_path, monkeypatch):
-    wanted, works, calls = fit(normal_mean, Y), getattr(owner, step), iter(range(10**6))
+    wanted, works, calls = fit(normal_mean, Y, **NEAR), getattr(owner, step), iter(range(10**6))
 
     def or_fail(*args):
         if next(calls) == call:
@@ -121,7 +128,7 @@ def test_a_write_that_fails_once_warns_and_the_fit_goes_on(owner, step, call, tm
     monkeypatch.setattr(checkpoint, "_WRITING_SHARE", np.inf)
     monkeypatch.setattr(owner, step, or_fail)
     with pytest.warns(findings.CheckpointSkipped, match=r"fit\.gvi.*in use"):
-        assert_identical(fit(normal_mean, Y, checkpoint=tmp_path / "fit.gvi"), wanted)
+        assert_identical(fit(normal_mean, Y, checkpoint=tmp_path / "fit.gvi", **NEAR), wanted)
     assert [path.name for path in tmp_path.iterdir()] == ["fit.gvi"]
     kill_at(monkeypatch, 0)
-    assert_identical(fit(normal_mean, Y, checkpoint=tmp_path / "fit.gvi"), wanted)
+    assert_identical(fit(normal_mean, Y, checkpoint=tmp_path / "fit.gvi", **NEAR), wanted)

@@ -55,5 +55,5 @@ def test_a_flat_bottom_does_not_pass_for_a_wide_one(as_energy):
 
 def test_descent_is_blind_to_scales():
     scales = np.array([1e-3, 1, 1e3])
-    point = descend(lambda x: jnp.sum((x / scales - 1) ** 2), jnp.zeros(3), 150)
+    point = descend(jax.grad(lambda x: jnp.sum((x / scales - 1) ** 2)), jnp.zeros(3), 150)
     np.testing.assert_allclose(point, scales, rtol=1e-3)

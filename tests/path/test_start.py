@@ -108,8 +108,8 @@ def test_the_search_finds_the_same_start_inside_a_callers_jit():
 
 
 def test_the_discounted_rows():
-    # The calls of 1963, row 13, were miscounted for part of the year. Chains on the optimum give it 0.11.
-    for data, rows in ((PHONES, range(14, 21)), (NEWCOMB, [1, 53])):
+    # The calls of 1963, row 13, were miscounted for part of the year. The optimum gives it 0.09.
+    for data, rows in ((PHONES, range(13, 21)), (NEWCOMB, [1, 53])):
         weights = fit(regression, *data, loss=BetaLoss(0.5)).observation_weights()["y"]
         assert np.flatnonzero(weights < 0.1).tolist() == list(rows)
         assert 0.8 < np.median(weights) < 1.3

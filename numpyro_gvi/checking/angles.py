@@ -9,9 +9,11 @@ import scipy
 from jax import Array
 from numpyro.distributions.transforms import AffineTransform, SigmoidTransform
 
+from numpyro_gvi.checking.framing import CompiledFrame, Frame
 from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.gaussians import Gaussian, gaussian_of, root_of
+from numpyro_gvi.foundation.gaussians import gaussian_of
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.guides.nested import turned
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.tracing.layout import Latent
 
@@ -19,11 +21,10 @@ from numpyro_gvi.tracing.layout import Latent
 _NEAR_THE_CUT = 4
 
 
-def angles_at_the_cut(fitted: Fitted, gaussian: Gaussian) -> tuple[tuple[np.ndarray, np.ndarray], Gaussian]:
-    """Their coordinates, with turns that put the cut opposite each; and the Gaussian once turned."""
+def turned_frame(fitted: Fitted, loc: np.ndarray, root: np.ndarray) -> Frame | None:
+    """The Gaussian's frame with the cut opposite each such angle; None if there is none."""
     layout = fitted.layout
     angles = layout.indices(name for name, latent in layout.latents.items() if _is_an_interval(latent))
-    loc, root = np.array(gaussian.loc, float), root_of(gaussian)
     sd = root if root.ndim == 1 else np.linalg.norm(root, axis=1)
     share = scipy.special.expit(loc[angles])
     spread = sd[angles] * share * (1 - share)
@@ -31,12 +32,16 @@ def angles_at_the_cut(fitted: Fitted, gaussian: Gaussian) -> tuple[tuple[np.ndar
     for name in layout.latents:
         if (own := near & np.isin(angles, layout.indices([name]))).any():
             near[own] = _is_periodic(fitted, loc, angles[own])
-    turning = angles[near].astype(np.int32), (share[near] - 0.5).astype(jnp.result_type(float))
     if not near.any():
-        return turning, gaussian
-    factors = np.ones(len(loc))
+        return None
+    loc, factors = loc.copy(), np.ones(len(loc))
     loc[angles[near]], factors[angles[near]] = 0, 4 * (share * (1 - share))[near]
-    return turning, gaussian_of(loc, (factors * root.T).T)
+    return CompiledFrame(_turning, (loc, (factors * root.T).T, angles[near], share[near] - 0.5), angles[near])
+
+
+def _turning(arrays: Any, noise: Array) -> tuple[Array, Array]:
+    point, log_slopes = turned(gaussian_of(*arrays[:2]).push(noise), *arrays[2:])
+    return point, log_slopes.sum()
 
 
 def _is_an_interval(latent: Latent) -> bool:

@@ -1,0 +1,162 @@
+"""Draws from the exact optimum: chains adapt, and then run unchanged until their draws are worth enough."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from numpyro_gvi.checking.framing import Frame
+from numpyro_gvi.checking.sampler import Move, Sampler, stacked
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.findings import ChainsDisagree, FewEffectiveDraws, Finding, Plateau, RoughGeometry
+from numpyro_gvi.result.checked import Chains
+from numpyro_gvi.tracing.data_checks import listed
+from numpyro_gvi.tracing.layout import Layout
+
+# The moves between two adaptations. The first of them that leaves little to learn is the last.
+_FIRST_WINDOW, _LONG_STEP = 12, 0.8
+_WINDOWS = (16, 24, 24, 32, 32, 48, 64, 96)
+#: Effective draws. With the first, a median is right to 0.07 sd and an interval's width to 6%. Chains run on
+#: to the second within their budget, and to the third while that is nearly free.
+LEAST_EFFECTIVE, _WANTED, _AMPLE = 300, 700, 5000
+# A call costs about as much as so many rows and coordinates, beside those that it holds.
+_CALL = 20_000
+#: In those units, which take about 10 ns on a CPU: what is nearly free, and what a check and a fit may spend.
+_FREE, FOR_A_CHECK, FOR_A_FIT = 3e7, 1e9, 1e10
+#: The most draws that are kept, and the most numbers in them.
+_MOST_DRAWS, MOST_NUMBERS = 8192, 2**26
+# Chains whose draws are worth less than this share start again with longer paths, so many times at most.
+_SLOW, _RETRIES = 0.06, 3
+_BATCHES, _MOST_WATCHED = 64, 1000
+# Steps of random sizes diverge now and then in any tail. A larger share means a region is out of reach.
+_DIVERGING = 0.01
+# Chains seldom climb to the basin's rim. If this share of moves does, much mass may lie beyond it.
+_STRAYING = 0.003
+
+
+class Drawn(NamedTuple):
+    chains: Chains
+    #: The least effective size of each latent site.
+    effective: dict[str, float]
+
+
+def _effective_sizes(layout: Layout, points: np.ndarray) -> dict[str, float]:
+    """Of the median and of the 90% interval's ends, by the means of batches of ``(moves, chains)`` points."""
+    cuts, found = max(1, _BATCHES // points.shape[1]), {}
+    length = len(points) // cuts
+    for name in layout.latents:
+        own = layout.indices([name])
+        own = own[:: 1 + len(own) // _MOST_WATCHED]
+        values = np.ascontiguousarray(
+            points[len(points) - cuts * length :, :, own].transpose(2, 1, 0)
+        ).reshape(len(own), -1)
+        ends = np.sort(values, 1)[:, (np.array([0.05, 0.5, 0.95]) * values.shape[1]).astype(int)]
+        below = (values[:, None] < ends[..., None]).reshape(len(own), 3, -1, length).mean(-1)
+        count, share = below.shape[-1], below.mean(-1)
+        sizes = count * share * (1 - share) / np.maximum(below.var(-1, ddof=1), 1e-12)
+        # Among many estimates, the least is low by chance.
+        found[name] = float(
+            sizes.min(initial=np.inf) * (1 + np.sqrt(2 * np.log(max(sizes.size, 1)) * 2 / count))
+        )
+    return found
+
+
+def _price(energy: Energy, frame: Frame) -> float:
+    return _CALL + energy.lanes * (energy.cost + 4 * energy.layout.size + frame.price)
+
+
+def best_sampler(energy: Energy, frames: Iterable[Frame], random: np.random.Generator) -> Sampler:
+    """In the first frame that allows long steps, or else in the one where they cost least."""
+    tried: dict[float, Sampler] = {}
+    for frame in frames:
+        # Short steps also need long paths.
+        if _price(energy, frame) / _LONG_STEP**2 < min(tried, default=np.inf) * 2:
+            sampler = Sampler(energy, frame, random)
+            sampler.learn(*sampler.tune(_FIRST_WINDOW))
+            tried[_price(energy, frame) / sampler.step**2] = sampler
+            if sampler.step > _LONG_STEP:
+                break
+    return tried[min(tried)]
+
+
+def draw(sampler: Sampler, budget: float, progress_bar: bool = False) -> Drawn:
+    price = _price(sampler.energy, sampler.frame)
+    with tqdm(desc="Sampling", unit=" moves", disable=not progress_bar, delay=1) as bar:
+        for count in _WINDOWS:
+            if sampler.has_adapted or sampler.calls * price > budget / 3:
+                break
+            sampler.learn(*sampler.tune(count))
+            bar.update(count)
+        for retries in range(_RETRIES, -1, -1):
+            sampler.tune(8)
+            for drawn, moves in _looks(sampler, price, budget, bar):
+                is_rough = moves.diverging.mean() > _DIVERGING / 2
+                is_slow = (
+                    len(moves.diverging) > 64 and min(drawn.effective.values()) < _SLOW * moves.diverging.size
+                )
+                if (is_rough or is_slow) and retries and sampler.calls * price < budget / 3:
+                    sampler.lengthen(2 if is_slow else 1, is_rough)
+                    break
+            else:
+                break
+    return drawn
+
+
+def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator[tuple[Drawn, Move]]:
+    """All the draws of one unchanging kernel so far, until they are enough."""
+    energy, layout = sampler.energy, sampler.energy.layout
+    most = min(_MOST_DRAWS, MOST_NUMBERS // layout.size) // energy.lanes
+    points: list[np.ndarray] = []
+    moves: list[Move] = []
+    stride, wanted = 1, max(32, _WANTED // energy.lanes)
+    while True:
+        while len(moves) < wanted and (len(moves) < 32 or sampler.calls * price < budget):
+            moves.append(sampler.move())
+            points += [sampler.here.point.astype(energy.dtype)] * (len(moves) % stride == 0)
+            if len(points) > most:
+                points, stride = points[1::2], 2 * stride
+            bar.update()
+        effective, taken = _effective_sizes(layout, np.stack(points)), stacked(moves)
+        yield Drawn(_as_chains(np.stack(points), taken, stride, effective), effective), taken
+        least, spent = min(effective.values()), sampler.calls * price
+        goal = _AMPLE if spent < _FREE else _WANTED
+        if least >= min(goal, 0.6 * most * energy.lanes) or spent >= budget:
+            return
+        longest = 2 if least < _WANTED else max(1.2, min(8, _FREE / spent))
+        wanted = int(len(moves) * np.clip(1.1 * goal / max(least, 1), 1.2, longest))
+
+
+def _as_chains(points: np.ndarray, moves: Move, stride: int, effective: dict[str, float]) -> Chains:
+    statistics = {
+        k: getattr(moves, k)[stride - 1 :: stride].T for k in ("acceptance_rate", "n_steps", "step_size")
+    }
+    # A draw is marked if any move diverged on the way to it.
+    statistics["diverging"] = (
+        moves.diverging[: len(points) * stride].reshape(len(points), stride, -1).any(1).T
+    )
+    return Chains("HMC", points.swapaxes(0, 1), statistics, list(_faults(effective, moves)))
+
+
+def _faults(effective: dict[str, float], moves: Move) -> Iterator[Finding]:
+    remedy = "Check that the data or proper priors determine them, or reparameterise them."
+    # Chains that never meet are each worth one draw, and so is each of their batches.
+    if apart := [name for name, size in effective.items() if size < 2 * _BATCHES]:
+        yield ChainsDisagree(
+            f"The chains disagree on {listed(apart)}, which may have several modes. {remedy}"
+        )
+    elif few := [name for name, size in effective.items() if size < LEAST_EFFECTIVE]:
+        yield FewEffectiveDraws(
+            f"The effective sample size of {listed(few)} is as low as {min(effective.values()):.0f}. {remedy}"
+        )
+    if moves.diverging.mean() > _DIVERGING:
+        yield RoughGeometry(
+            f"{moves.diverging.sum():,} of {moves.diverging.size:,} transitions diverged, so the chains may "
+            "avoid a part of the posterior. Tighter priors on its scales often help."
+        )
+    if moves.strayed.mean() > _STRAYING:
+        yield Plateau(
+            "The exact optimum also has mass where most rows are discounted, as a robust loss is flat far "
+            "from the data. This posterior describes only the part near the data. To remove the rest, "
+            "tighten the priors or lower the loss's power."
+        )

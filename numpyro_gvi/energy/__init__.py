@@ -1,0 +1,1 @@
+"""The loss plus minus the log-prior, at batches of points."""

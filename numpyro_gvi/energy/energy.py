@@ -1,0 +1,190 @@
+"""A model's energy on one data set, as NumPy sees it: any number of points, through two `programs`."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.divergences.schedule import LAST_STEP
+from numpyro_gvi.energy.programs import NO_WELL, Evaluation, Expansion, Form, Numbers, evaluate, expand
+from numpyro_gvi.errors import attempt
+from numpyro_gvi.foundation.compiling import recalled, remembered
+from numpyro_gvi.foundation.sharding import on_device
+from numpyro_gvi.foundation.steering import ON_HOST, Steering, steering_for
+from numpyro_gvi.objective import Objective
+from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.model import BoundModel
+from numpyro_gvi.tracing.program import Params
+
+# One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
+_NUMBERS_IN_A_CALL = 2**16
+_FEWEST_LANES, _MOST_LANES = 8, 32
+# Where JAX has no second derivative, gradients are taken this share of a vector apart.
+_DIFFERENCE = 0.05
+
+
+def total(parts: Any) -> Any:
+    """The energy of each point; infinite where it is not a number."""
+    xp = np if isinstance(parts, np.ndarray) else jnp
+    with np.errstate(invalid="ignore"):
+        sums = parts.sum(-1, dtype=float)
+    return xp.where(xp.isfinite(sums), sums, np.inf)
+
+
+class Energy:
+    """``loss / strength - log prior``. A *term* is a vector of weights on the `sites`.
+
+    Attributes
+    ----------
+    lanes
+        The points that one call evaluates.
+    secant
+        If above 0, curvature is the change of the gradient over this share of each vector.
+    """
+
+    def __init__(self, model: BoundModel, inputs: Numbers, steering: Steering, secant: float = 0.0) -> None:
+        self.model, self.layout, self.inputs, self.steering = model, model.layout, inputs, steering
+        self.secant, self.dtype = secant, jnp.result_type(float)
+        self.sites = [
+            *inputs.objective.losses(self.layout),
+            *self.layout.latents,
+            *inputs.objective.prior_factors,
+        ]
+        self.whole = np.ones(len(self.sites), self.dtype)
+        affordable = 2 ** round(np.log2(_NUMBERS_IN_A_CALL / (self.layout.rows + self.layout.size)))
+        self.lanes = int(np.clip(affordable, _FEWEST_LANES, _MOST_LANES))
+        self._evaluate, self._expand = evaluate.for_a_loop(), expand.for_a_loop()
+        # A Python float and an array of one would each get a program.
+        own = jax.tree.map(self._canonical, (inputs.objective, inputs.log_units, inputs.strength))
+        leaves, structure = jax.tree.flatten(Numbers(own[0], inputs.data, inputs.params, *own[1:]))
+        self._fixed = (
+            remembered(("form", model.key, structure), lambda: Form(model, structure)),
+            tuple(leaves),
+        )
+
+    @classmethod
+    def of(
+        cls,
+        model: BoundModel,
+        objective: Objective,
+        data: Data,
+        params: Params,
+        log_units: dict[str, Any] | None = None,
+        share: Any = 1.0,
+    ) -> Self:
+        """``share`` is that of all rows which the data hold. Units that are not given are 1."""
+        steering, layout = steering_for((objective, data, params, log_units)), model.layout
+        uneven, offsets = objective.uneven_sites(model), objective.rules.offsets
+        units = {
+            name: np.zeros(uneven.get(name, ())) + (log_units or {}).get(name, 0.0) + offsets.get(name, 0.0)
+            for name in objective.automatic_sites(layout)
+        }
+        strength = steering.xp.maximum(objective.divergence.strength(LAST_STEP), 1e-6) * share
+        ruled = (
+            {} if layout.plates else {k: layout.observed[k].shape for k in objective.defended_sites(layout)}
+        )
+        objective = objective.replace(divergence=KL(), rules=objective.rules.in_full(ruled))
+        own = params if model.has_variables else {}
+        return cls(model, Numbers(objective, on_device(data), on_device(own), units, strength), steering)
+
+    def changed(self, **inputs: Any) -> Self:
+        """With other numbers among the `Numbers`."""
+        return type(self)(self.model, self.inputs._replace(**inputs), self.steering, self.secant)
+
+    def following(self, centre: np.ndarray, points: np.ndarray) -> tuple[Self, float]:
+        """With the sites' mean units at the points and the rows' offsets at the centre; and their change."""
+        sites, rows = self.at(centre[None], lambda found: (found.site_units, found.log_units))
+        means = self.at(points[:256], lambda found: found.site_units)
+        later = {
+            name: np.nan_to_num(rows[name][0] - sites[name][0] + means[name].mean(), posinf=0.0, neginf=0.0)
+            for name in rows
+        }
+        drift = max(np.mean(np.abs(later[name] - own)) for name, own in self.inputs.log_units.items())
+        return self.changed(log_units=later), float(drift)
+
+    def by_secants(self) -> Self:
+        """With the mean curvature along each vector, which a loss with kinks has too."""
+        return type(self)(self.model, self.inputs, self.steering, 1.0)
+
+    @property
+    def objective(self) -> Objective:
+        return self.inputs.objective
+
+    @property
+    def cost(self) -> int:
+        """Of one point, in rows and coordinates."""
+        return self.layout.rows + self.layout.size
+
+    def _canonical(self, leaf: Any) -> Any:
+        return self._floats(leaf) if isinstance(leaf, float) or leaf.dtype.kind == "f" else leaf
+
+    def _floats(self, values: Any) -> Any:
+        return (jnp if isinstance(values, jax.Array) else np).asarray(values, self.dtype)
+
+    def _in_lanes(self, fn: Callable[[Any], Any], inputs: Any) -> Any:
+        inputs = self._floats(inputs)
+        if len(inputs) == self.lanes:
+            return self.steering.fetch(fn(inputs))
+        return self.steering.in_blocks(fn, inputs, self.lanes)
+
+    def at(
+        self,
+        points: Any,
+        read: Callable[[Evaluation], Any] = lambda all_: all_,
+        term: Any = None,
+        well: Any = NO_WELL,
+    ) -> Any:
+        """The part of each point's `Evaluation` that ``read`` picks."""
+        weights, well = self.whole if term is None else self._floats(term), self._floats(well)
+        return self._in_lanes(lambda own: read(self._evaluate(*self._fixed, own, weights, well)), points)
+
+    def values(self, points: Any) -> Any:
+        return total(self.at(points, lambda found: found.parts))
+
+    def gradients(self, points: Any, term: Any = None) -> Any:
+        return self.at(points, lambda found: found.gradient, term)
+
+    def prepare(self, with_curvature: bool = True) -> None:
+        """Compile both programs in the background, side by side."""
+        if self.steering is ON_HOST and not recalled(("prepared", self._fixed[0])):
+            remembered(("prepared", self._fixed[0]), lambda: True)
+            points = np.zeros((self.lanes, self.layout.size), self.dtype)
+            evaluate.prepare(*self._fixed, points, self.whole, self._floats(NO_WELL))
+        if with_curvature:
+            self._has_curvature  # noqa: B018
+
+    @cached_property
+    def _has_curvature(self) -> bool:
+        """An ODE's solver has no forward mode, and some special functions have no second derivative."""
+        points = np.zeros((self.lanes, self.layout.size), self.dtype)
+        look = expand.prepare if self.steering is ON_HOST else expand
+
+        def try_it() -> bool:
+            return not isinstance(
+                attempt(lambda: look(*self._fixed, points[0], self.whole, points)), Exception
+            )
+
+        return remembered(("has curvature", self._fixed[0]), try_it)
+
+    def expansion(self, point: Any, vectors: Any, term: Any = None, scored: bool = False) -> Expansion:
+        """The gradient, and the Hessian times each row of ``vectors``. Those should be about an sd long."""
+        xp, point = self.steering.xp, self._floats(point)
+        if self.secant or not self._has_curvature:
+            step, count = self.secant or _DIFFERENCE, len(vectors)
+            points = point + xp.concatenate([step * vectors, -step * vectors, 0 * vectors[:1]])
+            gradients, units = self.at(points, lambda found: (found.gradient, found.log_units), term)
+            products = (gradients[:count] - gradients[count:-1]) / (2 * step)
+            return Expansion(gradients[-1], products, products[:, :0], {k: v[-1] for k, v in units.items()})
+        weights = self.whole if term is None else self._floats(term)
+        if self.steering is not ON_HOST:
+            return self._expand(*self._fixed, point, weights, self._floats(vectors))
+        blocks = np.zeros((-(-len(vectors) // self.lanes), self.lanes, len(point)), self.dtype)
+        blocks.reshape(-1, len(point))[: len(vectors)] = vectors
+        found = [self._expand(*self._fixed, point, weights, block) for block in blocks]
+        products = np.concatenate([each.products for each in found])[: len(vectors)]
+        scores = np.concatenate([each.scores for each in found])[: len(vectors)] if scored else None
+        return Expansion(np.asarray(found[0].gradient), products, scores, ON_HOST.fetch(found[0].log_units))
