@@ -107,6 +107,20 @@ def test_flags_over_a_masked_base_are_refused_with_the_form_to_use():
         fit(observing(lambda law, died: Right(law.mask(DAYS > 100), died == 0)), DIED)
 
 
+def test_the_open_end_of_an_interval_may_hold_anything():
+    def model(ends, left, right):
+        numpyro.sample("days", dist.IntervalCensoredDistribution(weibull(), left, right), obs=ends)
+
+    left, right = np.array([True, False, False, False]), np.array([False, True, False, False])
+    stand_ins = np.array([[1.0, 200], [300, 1], [100, 400], [500, 1]])
+    ends = np.array([[-np.inf, 200], [300, np.nan], [100, 400], [500, np.inf]])
+    found = fit(model, ends, left, right).summary()
+    wanted = fit(model, stand_ins, left, right | np.isinf(ends[:, 1])).summary()
+    np.testing.assert_allclose(found, wanted, rtol=0.01)
+    with pytest.raises(GVIError, match="NaN or infinite in rows 0, 1\\."):
+        fit(model, ends, right, left)
+
+
 def test_one_row_censored_far_out_and_what_is_predicted():
     days, died = 300 * np.random.default_rng(0).weibull(1.5, 500), np.arange(500) > 0
     days[0] = 30_000

@@ -26,7 +26,7 @@ from numpyro_gvi.findings import UncheckedModel
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
-from numpyro_gvi.storage.outline import Outline, filled, structured
+from numpyro_gvi.storage.outline import Outline, as_in_old_files, filled, structured
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.model_run import is_latent
@@ -84,7 +84,7 @@ def _densities(model: BoundModel, sorts: bool, data: Data, params: Params, nudge
         if sorts and name in layout.observed:
             value = _sorted_rows(value, site["fn"].event_dim)
         try:
-            values = jnp.ravel(site["fn"].log_prob(value))
+            values = jnp.ravel(site["fn"].log_prob(value) if sorts else as_in_old_files(site["fn"], value))
         except NotImplementedError:  # A simulator is known by its parameters.
             values = jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, jax.tree.leaves(site["fn"]))])
         found[name] = values[

@@ -18,6 +18,8 @@ from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.default import STAGE, staged_program
 from numpyro_gvi.guides.laplace import WithSpread
+from numpyro_gvi.losses.integrals import Censored
+from numpyro_gvi.losses.sites import find_part
 from numpyro_gvi.problem.binding import bind_program
 from numpyro_gvi.tracing.arguments import Data, as_array, is_foreign, is_number_list
 from numpyro_gvi.tracing.autoguides import laplace_in, unused_copy
@@ -29,6 +31,8 @@ from numpyro_gvi.tracing.wrappers import innermost
 
 # Loading fills the arrays with ones, so a file may not ask for more of them than this.
 _MOST_NUMBERS = 2**27
+# In logs. Below this, one less a float32 cdf has fewer than four digits.
+_FAR_TAIL = -6.0
 
 #: ``["value", scalar]``, ``["array", shape, dtype]``, ``["scalar", dtype]``, or a container's name and its
 #: outlined items.
@@ -219,6 +223,17 @@ def families(model: BoundModel) -> dict[str, str]:
     return names
 
 
+def as_in_old_files(law: Any, value: Array) -> Array:
+    """The log-density, or NaN in rows where files before version 3 hold another.
+
+    `Censored` then took its masses from a cdf, which loses a far tail, and it dropped its base's mask.
+    """
+    log_density = law.log_prob(value)
+    if find_part(law, Censored) is None:
+        return log_density
+    return jnp.where((log_density < _FAR_TAIL) | (log_density == 0), jnp.nan, log_density)
+
+
 @sized_jit(0)
 def probe(program: Program, data: Data, params: Params) -> dict[str, Array]:
     """Each site's mean log-density at one fixed point, by which the first files tell models apart."""
@@ -231,7 +246,9 @@ def probe(program: Program, data: Data, params: Params) -> dict[str, Array]:
     # Discrete latents are drawn, and a later JAX may draw others.
     for name in layout.latents if layout.discrete else (*layout.latents, *layout.observed):
         try:
-            found[name] = jnp.mean(run.sites[name]["fn"].log_prob(jnp.asarray(run.sites[name]["value"])))
+            found[name] = jnp.mean(
+                as_in_old_files(run.sites[name]["fn"], jnp.asarray(run.sites[name]["value"]))
+            )
         except NotImplementedError:
             continue
     return found

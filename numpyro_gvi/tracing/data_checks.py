@@ -35,7 +35,7 @@ from numpyro_gvi.tracing.model_run import is_latent, sum_to, to_support
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.private import validates
 from numpyro_gvi.tracing.row_names import Columns, index_for, row_names
-from numpyro_gvi.tracing.wrappers import element_mask, innermost, over_event, typical_value
+from numpyro_gvi.tracing.wrappers import element_mask, innermost, interval_of, over_event, typical_value
 
 _MESSAGES = {
     "missing": "is NaN or infinite in {rows}. Drop those rows, hide them with numpyro.handlers.mask, or "
@@ -99,6 +99,10 @@ def _faults(model: BoundModel, covariates: bool, data: Data) -> dict[str, dict[s
             continue
         distribution, bare = observation.distribution, innermost(observation.distribution)
         value = jnp.broadcast_to(observation.value, observation.shape + distribution.event_shape)
+        if isinstance(bare, dist.IntervalCensoredDistribution):
+            # An open end is no value, whether its flag or an infinity says so.
+            is_open = jnp.stack(interval_of(bare, value), -1) == np.array([-np.inf, np.inf])
+            value = jnp.where(is_open, typical_value(distribution), value)
         counted = element_mask(distribution)
         missing = ~jnp.isfinite(value) & over_event(counted, bare.event_dim)
         faults[name] = {"missing": _by_row(missing, observation, distribution.event_dim)}

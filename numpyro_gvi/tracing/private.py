@@ -73,6 +73,11 @@ def with_true_batch(law: Distribution) -> Distribution:
     return twin
 
 
+def after_a_scan(family: type) -> Callable[[Any], Any]:
+    """Register the function that gives a class its batch shape once ``scan`` has stacked its arrays."""
+    return promote_batch_shape.register(family)
+
+
 def with_support(law: Distribution, support: Any) -> Distribution:
     """A copy with this support, for a class such as ``Levy`` that loses its own in ``jax.tree.map``."""
     twin = copy.copy(law)

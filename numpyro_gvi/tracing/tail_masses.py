@@ -16,7 +16,7 @@ from jax.nn import log_sigmoid, log_softmax, logsumexp
 
 from numpyro_gvi.foundation.normal_tails import log_scaled_cdf, scaled_tail
 from numpyro_gvi.tracing.private import without_validation
-from numpyro_gvi.tracing.tail_sums import log_tail_integral, log_tail_sum
+from numpyro_gvi.tracing.tail_sums import log_gamma_tail, log_tail_integral, log_tail_sum
 from numpyro_gvi.tracing.wrappers import (
     CENSORINGS,
     TRUNCATIONS,
@@ -164,6 +164,12 @@ def _gompertz(d: Any, x: Array) -> Tails:
     return _from_hazard(jnp.log(d.concentration) + d.rate * x + log_complement(-d.rate * x))
 
 
+def _gamma(d: Any, x: Array) -> Tails:
+    tail, is_upper = log_gamma_tail(jnp.asarray(d.concentration, float), d.rate * x)
+    rest = log_complement(tail)
+    return jnp.where(is_upper, rest, tail), jnp.where(is_upper, tail, rest)
+
+
 def _symmetric(log_beyond: Callable[[Array], Array]) -> Callable[[Any, Array], Tails]:
     """From the mass beyond a standardised distance."""
 
@@ -227,6 +233,7 @@ _FORMS: dict[Any, Callable[[Any, Array], Tails]] = {
         dist.Weibull: lambda d, x: _from_hazard(d.concentration * (jnp.log(x) - jnp.log(d.scale))),
         dist.Gumbel: lambda d, x: _from_hazard((d.loc - x) / d.scale)[::-1],
         dist.Gompertz: _gompertz,
+        dist.Gamma: _gamma,
         dist.Poisson: lambda d, count: log_tails(dist.Gamma(count + 1), d.rate)[::-1],
         dist.GammaPoisson: _negative_binomial,
         dist.TransformedDistribution: _transformed,

@@ -11,12 +11,16 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.nn import logsumexp
 
+from numpyro_gvi.foundation.numerics import expm1, stirling_remainder
+
 # By the size of a float: the step of the double-exponential rule, which Takahasi and Mori (1974) describe.
 _STEP = {4: 0.5, 8: 0.25}
 # The nodes go so far in logs. Second derivatives square the inverse of their distance from an end.
 _FARTHEST, _NEAREST = 30.0, 1e-18
 _NEGLIGIBLE = 40.0
 _COUNTS = 128
+# A Gamma's tail is a series below this point. Above it, by the size of a float, so many nodes go so far down.
+_SERIES_END, _GAMMA_RULE = 1.5, {4: (12, 15.0), 8: (24, 26.0)}
 
 
 def log_tail_integral(log_density: Callable[[Array], Array], x: Array, end: Array, centre: Array) -> Array:
@@ -54,6 +58,40 @@ def log_tail_integral(log_density: Callable[[Array], Array], x: Array, end: Arra
     matters = jnp.isfinite(terms) & (terms > -_NEGLIGIBLE)
     total = logsumexp(jnp.where(matters, log_weights + excess(jnp.where(matters, v, 0.0)), -_NEGLIGIBLE), 0)
     return jnp.where(falls, start + jnp.log(jnp.abs(arm) / rate) + total, jnp.nan)
+
+
+@jax.jit
+def log_gamma_tail(shape: Array, x: Array) -> tuple[Array, Array]:
+    """The log of one tail of a Gamma with rate 1, and whether it is the upper one.
+
+    JAX's own underflows, loops until its slowest row is done, and has no second derivative in the shape.
+    """
+    info = jnp.finfo(x.dtype)
+    (count, depth), x = _GAMMA_RULE[x.dtype.itemsize], jnp.clip(x, info.tiny, info.max**0.9)
+    is_small = x < _SERIES_END
+    near, far = jnp.where(is_small, x, 0.0), jnp.where(is_small, _SERIES_END, x)
+    series = jnp.ones_like(near)
+    for n in range(count, 0, -1):
+        series = 1 + series * near * (1 / (shape + n))
+    way = jnp.where(far > shape, 1.0, -1.0)
+
+    def fall(v: Array) -> Array:
+        """Of the density of ``log x``, at a distance ``v`` away from its mode."""
+        return way * (far - shape) * v + far * (expm1(way * v) - way * v)
+
+    # Where a parabola has fallen that far, and then by Newton's steps.
+    rate = way * (far - shape)
+    reach = 2 * depth / (rate + jnp.hypot(rate, jnp.sqrt(2 * depth * far)))
+    for _ in range(2):
+        reach -= (fall(reach) - depth) / (rate + way * far * expm1(way * reach))
+    reach = stop_gradient(reach)
+    roots, weights = (own.astype(x.dtype) for own in np.polynomial.legendre.leggauss(count))
+    heights = jnp.exp(-fall(reach * (roots.reshape(-1, *(1,) * reach.ndim) + 1) / 2))
+    area = reach / 2 * jnp.tensordot(weights, heights, 1, precision="highest")
+    is_close = jnp.abs(x - shape) < shape / 2
+    log_ratio = jnp.where(is_close, jnp.log1p(is_close * (x - shape) / shape), jnp.log(x) - jnp.log(shape))
+    log_height = shape * log_ratio - (x - shape) + jnp.log(shape / math.tau) / 2 - stirling_remainder(shape)
+    return log_height + jnp.log(jnp.where(is_small, series / shape, area)), ~is_small & (way > 0)
 
 
 def log_tail_sum(law: Any, count: Array, is_upper: Array) -> Array:

@@ -23,6 +23,7 @@ from numpyro_gvi import (
     RBF,
     ABCLoss,
     BetaLoss,
+    Censored,
     CRPSLoss,
     GammaLoss,
     GVIError,
@@ -178,6 +179,19 @@ def test_the_densities_in_a_file_of_version_2_still_refuse_another_model():
         Posterior.load(
             VERSION_1.parents[1] / "release/b2f4726/refined.gvi", lambda x, y: line(abs(x), y, 5.0)
         )
+
+
+def test_a_file_of_version_2_opens_though_its_censored_rows_had_no_far_tails():
+    """Release 0.2.0 wrote it, from a fit of this model."""
+
+    def model(t, shape=3.0):
+        rate = 20 * numpyro.sample("a", dist.LogNormal(0, 3))
+        numpyro.sample("y", Censored(dist.Gamma(shape, rate), high=2.0), obs=t)
+
+    path = VERSION_1.with_name("version_2_censored.gvi")
+    assert Posterior.load(path, model).status == "converged"
+    with pytest.raises(GVIError, match="at 'y' has other parameters"):
+        Posterior.load(path, partial(model, shape=4.0))
 
 
 def test_the_third_version_of_the_format_opens(precision):

@@ -81,5 +81,13 @@ def test_with_true_batch():
     assert stacked.batch_shape == stacked.base_dist.batch_shape == (3,)
 
 
+def test_after_a_scan():
+    class Marked(dist.Normal):
+        pass
+
+    private.after_a_scan(Marked)(lambda law: dist.Cauchy(law.loc))
+    assert type(private.with_true_batch(Marked())) is dist.Cauchy
+
+
 def test_with_support():
     assert private.with_support(dist.Levy(0.0, 1.0), dist.constraints.real).support is dist.constraints.real

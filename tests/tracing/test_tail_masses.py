@@ -106,7 +106,7 @@ def mixture(loc, scale):
 
 
 # Ours and SciPy's law of some parameters, their values, and points from the far left to the far right.
-# JAX has no second derivative of a Gamma's cdf in its shape, and none at all of a Beta's.
+# JAX has no derivative of a Beta's cdf in its shapes.
 # fmt: off
 LAWS = {
     "Weibull": (dist.Weibull, lambda s, k: stats.weibull_min(k, scale=s), (300, 1.5), [1e-9, 1, 300, 3000, 3e4]),
@@ -151,7 +151,17 @@ def test_both_tails_from_end_to_end(name, precision):
     def ours(p):
         return jnp.stack(log_tails(law(*p), np.array(xs, float)), -1).ravel()
 
-    agree(ours, exact, point, precision, curved=name != "Gamma's shape")
+    agree(ours, exact, point, precision)
+
+
+def test_a_gammas_tails_at_any_shape(precision):
+    shapes, chances = np.geomspace(0.05, 1e5, 23)[:, None], np.r_[1e-30, 1e-6, np.linspace(0.02, 0.5, 9)]
+    x = np.c_[special.gammaincinv(shapes, chances), special.gammainccinv(shapes, chances)]
+    shapes, x = (np.asarray(own, precision).astype(float) for own in (shapes, np.maximum(x, 1e-30)))
+    found = jax.jit(lambda shapes, x: log_tails(dist.Gamma(shapes), x))(shapes, x)
+    wanted = np.log([special.gammainc(shapes, x), special.gammaincc(shapes, x)])
+    error = 2e-4 if precision == "float32" else 1e-8
+    np.testing.assert_allclose(found, wanted, rtol=error / 10, atol=error)
 
 
 def test_a_count_with_no_form_of_its_own(precision):
@@ -269,6 +279,8 @@ def test_a_truncated_normal_becomes_an_exponential(high):
     "law",
     [
         lambda m: dist.RightCensoredDistribution(dist.LogNormal(m, 2.0), m > 1.5),
+        lambda m: Censored(dist.Normal(m, 2.0), low=1.3),
+        lambda m: Censored(dist.LogNormal(0.0, 2.0), high=3 - m),
         pytest.param(lambda m: dist.TruncatedGamma(2.0, m, low=0.5, high=3.0), marks=slow),
     ],
 )

@@ -1,7 +1,9 @@
 """A censored likelihood that knows its limits, as the power integral must."""
 
+from functools import partial
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -14,6 +16,7 @@ from numpyro_gvi.losses.integrals.special import log_weighted_sum
 from numpyro_gvi.losses.integrals.truncated import log_window_integral_and_mass, window_route_name
 from numpyro_gvi.losses.integrals.weibull_window import as_weibull, log_window_integral
 from numpyro_gvi.tracing.precise import precise
+from numpyro_gvi.tracing.private import after_a_scan, with_true_batch
 from numpyro_gvi.tracing.tail_masses import log_tails
 from numpyro_gvi.tracing.wrappers import bounds_of, element_mask, innermost, is_absent, typical_value
 
@@ -102,6 +105,18 @@ class Censored(dist.Distribution):
 
     def route_name(self) -> str:
         return STABLE_SUM if self._closed_weibull() else window_route_name(self.base_dist)
+
+
+@after_a_scan(Censored)
+def _stacked(d: Censored) -> Censored:
+    """The steps' axes come first in every array, so those of a lower rank get axes after them."""
+    steps = len(with_true_batch(d.base_dist).batch_shape) - len(d.base_dist.batch_shape)
+
+    def padded(array: Any, rank: int) -> Array:
+        return jnp.expand_dims(array, range(steps, steps + len(d.batch_shape) - rank))
+
+    base = jax.tree.map(partial(padded, rank=len(d.base_dist.batch_shape)), d.base_dist)
+    return Censored(with_true_batch(base), *(padded(end, jnp.ndim(end) - steps) for end in (d.low, d.high)))
 
 
 @rule(Censored)
