@@ -117,7 +117,7 @@ def test_the_open_end_of_an_interval_may_hold_anything():
     found = fit(model, ends, left, right).summary()
     wanted = fit(model, stand_ins, left, right | np.isinf(ends[:, 1])).summary()
     np.testing.assert_allclose(found, wanted, rtol=0.01)
-    with pytest.raises(GVIError, match="NaN or infinite in rows 0, 1\\."):
+    with pytest.raises(GVIError, match=r"NaN or infinite in row 1\."):
         fit(model, ends, right, left)
 
 

@@ -76,7 +76,7 @@ def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
             f"{weights.size:,} rows take all the weight. Lower the loss's power to about {2 / width:.2g}, or "
             "observe the values one by one, with no to_event."
         )
-    if loss.needs_density and not site.is_discrete and width == 1 and _rests_on_ties(rows):
+    if loss.needs_density and not site.has_atoms and width == 1 and _rests_on_ties(rows):
         return TiedValues(
             f"The likelihood of {name!r} has collapsed onto tied values, where {loss!r} has no lower bound. "
             + _FOR_TIES
@@ -108,7 +108,7 @@ def causes_of_failure(result: Result) -> list[Finding]:
     fitted = result.fitted
     for name, site in result.rows.items() if fitted.objective.redescends(fitted.layout) else ():
         observed, loss = fitted.layout.observed[name], fitted.losses[name]
-        if loss.redescends and loss.needs_density and not observed.is_discrete and not observed.event_shape:
+        if loss.redescends and loss.needs_density and not observed.has_atoms and not observed.event_shape:
             values = np.broadcast_to(site.values, observed.shape)
             distinct, counts = np.unique(values, return_counts=True)
             if counts.max() > max(1, _TIED_SHARE * values.size):

@@ -10,6 +10,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.util import validate_sample
 
 from numpyro_gvi.foundation.numerics import expm1
+from numpyro_gvi.losses.integrals import register_power_integral
 
 # Below this logit the closed forms cancel in float32, and series are right to 1e-11.
 _SMALL_LOGIT = 0.25
@@ -72,3 +73,10 @@ class ContinuousBernoulli(dist.Distribution):
         series = u + near * u * (1 - u) * (0.5 + near * (1 - 2 * u) / 6)
         from_mode = -jnp.log1p(jnp.where(self.logits > 0, 1 - u, u) * expm1(-far)) / far
         return jnp.clip(jnp.where(tiny, series, jnp.where(self.logits > 0, 1 - from_mode, from_mode)), 0, 1)
+
+
+@register_power_integral(ContinuousBernoulli)
+def _log_power_integral(d: ContinuousBernoulli, power: Any) -> Array:
+    """A power of the density is another of the family. With a formula, 0 and 1 stay ordinary values."""
+    mode = jnp.where(d.logits > 0, 1.0, 0.0)
+    return (1 + power) * d.log_prob(mode) - ContinuousBernoulli(logits=(1 + power) * d.logits).log_prob(mode)

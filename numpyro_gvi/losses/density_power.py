@@ -12,12 +12,13 @@ from jax import Array
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.numerics import box_cox, log_mean_exp, stored
 from numpyro_gvi.foundation.pytree import number
-from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
+from numpyro_gvi.losses.integrals import Censored, log_power_integral, power_integral_route
 from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
+from numpyro_gvi.losses.integrals.scalar_forms import standard_normal
 from numpyro_gvi.losses.loss import Loss, RowLosses, only_fit_chooses
-from numpyro_gvi.losses.survival import is_flagged, with_limits
+from numpyro_gvi.losses.survival import hurdle_parts, is_flagged, with_limits
 from numpyro_gvi.tracing.observations import Observation
-from numpyro_gvi.tracing.wrappers import innermost
+from numpyro_gvi.tracing.wrappers import bounds_of, innermost
 
 # A row whose weight is below exp(-80) adds nothing in float32, but its gradient can be 0 * inf.
 _LOG_NEGLIGIBLE = -80.0
@@ -68,6 +69,8 @@ class DensityPowerLoss(Loss):
         """The loss in the given unit, from a log-density that is already in that unit."""
 
     def estimator(self, observation: Observation) -> str:
+        if not is_flagged(observation):  # A refusal names the user's class.
+            power_integral_route(observation.distribution, observation.name)
         route = power_integral_route(self._limited(observation)[0].distribution, observation.name)
         _refuse_a_lone_row(observation, type(self).__name__)
         route += ", with censoring times from Kaplan-Meier" * is_flagged(observation)
@@ -89,7 +92,33 @@ class DensityPowerLoss(Loss):
         return self.row_weights(observation) * height / (self.power * (1 + self.power))
 
     def _unweighted(self, observation: Observation, rng_key: Array, log_unit: Any) -> RowLosses:
-        power, (observation, log_step) = self.power, self._limited(observation)
+        scored, log_step = self._limited(observation)
+        if parts := hurdle_parts(scored):
+            rows = self._of_a_hurdle(*parts, rng_key, log_unit)
+        else:
+            rows = self._of_rows(scored, rng_key, log_unit)
+        values = rows.values + log_step
+        if self.weighting != "fixed":
+            # The loss jumps as an edge passes a row, and no gradient shows that. So an edge may pass none.
+            values = jnp.where(_left_outside(observation), jnp.inf, values)
+        return rows._replace(values=values)
+
+    def _of_a_hurdle(
+        self, zeros: Observation, amounts: Observation, rng_key: Array, log_unit: Any
+    ) -> RowLosses:
+        """The parts are scored apart. Together, rare amounts would all be discounted."""
+        rows, is_zero = self._of_rows(amounts, rng_key, log_unit), zeros.value == 1
+        # The unit is the amounts'. A label has none, so it gets back that of logs with an sd of 1.
+        labels = self._of_rows(zeros, rng_key, log_unit - self._log_row_unit(standard_normal(self.power)))
+        least = jnp.minimum(
+            labels.log_relative_weights, jnp.where(is_zero, jnp.inf, rows.log_relative_weights)
+        )
+        return rows._replace(
+            values=labels.values + jnp.where(is_zero, 0.0, rows.values), log_relative_weights=least
+        )
+
+    def _of_rows(self, observation: Observation, rng_key: Array, log_unit: Any) -> RowLosses:
+        power = self.power
         log_integral = stored(log_power_integral(observation.distribution, power, rng_key))
         # A divergent row has an infinite loss. Kept out of the arithmetic, it spoils no other row.
         diverges = jnp.isposinf(log_integral)
@@ -99,7 +128,7 @@ class DensityPowerLoss(Loss):
         far = log_relative < _LOG_NEGLIGIBLE
         log_density = jnp.where(far, -jnp.inf, _moving_like(log_density, observation.only(~far).log_prob()))
         shift = log_unit / jnp.where(power == 0, 1.0, power)
-        values = self._combine(log_density - shift, log_integral, log_unit) - shift + log_step
+        values = self._combine(log_density - shift, log_integral, log_unit) - shift
         row_units = jnp.broadcast_to(
             jax.lax.stop_gradient(self._log_row_unit(log_integral)), observation.shape
         )
@@ -113,6 +142,15 @@ class DensityPowerLoss(Loss):
 def _has_labels(observation: Observation) -> bool:
     """Whether each row is one of a few labels. Such rows have no scale to differ in."""
     return isinstance(innermost(observation.distribution), _LABELS)
+
+
+def _left_outside(observation: Observation) -> Any:
+    """The rows beyond an end of the support that a latent may have moved."""
+    bare = innermost(observation.distribution)
+    if observation.distribution.event_shape or bare.support is None or bare.support.is_discrete:
+        return False
+    moves = any(isinstance(end, jax.Array) for end in bounds_of(bare.support) or ())
+    return moves and not isinstance(bare, Censored) and ~bare.support(observation.value) & observation.mask
 
 
 def _offsets(own: Array, log_typicality: Array) -> Array:

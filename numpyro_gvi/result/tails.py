@@ -12,6 +12,7 @@ from jax import Array
 from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.keys import fixed_key, stream, streams
 from numpyro_gvi.losses.sites import all_values, find_part, unexpanded
+from numpyro_gvi.losses.survival import with_limits
 from numpyro_gvi.result.censored_tails import censored_chances, is_censored
 from numpyro_gvi.result.serving import Serving
 from numpyro_gvi.tracing.data_checks import check_data
@@ -106,7 +107,8 @@ def _by_density(site_at: Any, site: Observation, keys: Array) -> Array:
     values = jnp.concatenate([site.value[None], rivals])
 
     def add(sums: Array, key: Array) -> tuple[Array, None]:
-        here = site_at(key)
+        # Beside an atom, a density's rank would depend on the data's unit.
+        here = with_limits(site_at(key), free_of_units=site.has_atoms)[0]
         return jnp.logaddexp(sums, jax.vmap(lambda y: replace(here, value=y).log_prob())(values)), None
 
     sums = jax.lax.scan(add, jnp.full((len(values), *site.shape), -jnp.inf), keys)[0]

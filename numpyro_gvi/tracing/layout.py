@@ -76,6 +76,7 @@ class Observed:
     parameter_parents: tuple[frozenset[str], ...]
     is_masked: bool
     is_positive: bool
+    has_atoms: bool
 
 
 @dataclass(frozen=True)
@@ -264,6 +265,7 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
             parameter_parents=tuple(sources.get(name, {}).get("parameters", ())),
             is_masked=site.mask is not True,
             is_positive=any(site.distribution.support is own for own in _POSITIVE),
+            has_atoms=site.has_atoms,
         )
         for name, site in run.observed_sites.items()
     }

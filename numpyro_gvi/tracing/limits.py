@@ -21,7 +21,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Limits(NamedTuple):
-    """One of the two is infinite. ``spread`` is the distance between the quartiles of the times."""
+    """One of the two is infinite. ``spread`` is the distance between the quartiles of the events' times."""
 
     low: Any
     high: Any
@@ -69,6 +69,8 @@ def _on_the_right(times: Array, censored: Array, counts: Array, rng_key: Array |
     later = jnp.searchsorted(cumulative, cumulative - jnp.log(jnp.maximum(shares, 1e-4)) + 1e-6)
     beyond = jnp.where(later < times.size, times[jnp.minimum(later, times.size - 1)], jnp.inf)
     limits = jnp.where(censored, times, jnp.maximum(beyond, jnp.nextafter(times, jnp.inf)))
-    quartiles = times[jnp.searchsorted(-at_risk, -at_risk[0] * jnp.array([0.75, 0.25]), side="right") - 1]
+    # Most rows may be censored at one time, so only the events show a spread.
+    events = jnp.cumsum(jnp.where(censored, 0.0, counts))
+    quartiles = times[jnp.searchsorted(events, events[-1] * jnp.array([0.25, 0.75]))]
     spread = quartiles[1] - quartiles[0]
     return jnp.zeros_like(limits).at[order].set(limits), jnp.where(spread > 0, spread, 1.0)

@@ -83,6 +83,13 @@ class Observation:
         return isinstance(innermost(self.distribution), dist.Unit | dist.Delta)
 
     @property
+    def has_atoms(self) -> bool:
+        """Whether some values have a probability of their own, so that ties are to be expected."""
+        law = innermost(self.distribution)
+        is_discrete = law.support is not None and law.support.is_discrete
+        return is_discrete or isinstance(law, (*CENSORINGS, dist.HurdleProbs)) or hasattr(law, "log_masses")
+
+    @property
     def sampled_share(self) -> float:
         """The share of all rows that this minibatch holds."""
         return math.prod(len(batch.indices) / batch.size for batch in self.batches)

@@ -22,6 +22,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_gvi.foundation.numerics import log_rising
 from numpyro_gvi.tracing.tail_masses import log_mass, log_parts, log_tails, scaled_normal_mass
+from numpyro_gvi.tracing.tail_sums import log_gamma_density
 from numpyro_gvi.tracing.wrappers import TRUNCATIONS, base_of, interval_of, typical_value, window_of
 
 
@@ -85,6 +86,16 @@ def _weibull(d: Any, value: Any) -> Array:
     return (d.concentration - 1) * z - jnp.exp(d.concentration * z) + jnp.log(d.concentration / d.scale)
 
 
+def _gamma(d: Any, value: Any) -> Array:
+    return log_gamma_density(*(jnp.asarray(part, float) for part in (d.concentration, d.rate, value)))
+
+
+def _without_poles(family: Any, d: Any, value: Any) -> Array:
+    """A share of exactly 0 or 1 is impossible, and must not pass for the likeliest of all."""
+    log_density = family.log_prob(d, value)
+    return jnp.where(jnp.isposinf(log_density), -jnp.inf, log_density)
+
+
 def _truncated(d: Any, value: Any) -> Array:
     base = precise(base_of(d))
     if type(base) is not dist.Normal:
@@ -125,6 +136,8 @@ _REWRITTEN = {
         dist.DirichletMultinomial: _dirichlet_multinomial,
         dist.StudentT: _student,
         dist.Weibull: _weibull,
+        dist.Gamma: _gamma,
+        **{family: partial(_without_poles, family) for family in (dist.Beta, dist.Dirichlet)},
         dist.MultivariateStudentT: _multivariate_student,
         dist.LeftCensoredDistribution: lambda d, value: _censored(0, d, value),
         dist.RightCensoredDistribution: lambda d, value: _censored(1, d, value),

@@ -60,6 +60,17 @@ def log_tail_integral(log_density: Callable[[Array], Array], x: Array, end: Arra
     return jnp.where(falls, start + jnp.log(jnp.abs(arm) / rate) + total, jnp.nan)
 
 
+def log_gamma_density(shape: Array, rate: Any, x: Array) -> Array:
+    """In the ratio of ``x`` to the mean, where a large shape does not cancel."""
+    ratio = x * (rate / shape)
+    is_close = jnp.abs(ratio - 1) < 0.5
+    # Far away the ratio may underflow. At a shape of 1 the density at 0 is finite.
+    far = jnp.log(jnp.where((x == 0) & (shape == 1), 1.0, x)) + jnp.log(rate) - jnp.log(shape)
+    log_ratio = jnp.where(is_close, jnp.log(jnp.where(is_close, ratio, 1.0)), far)
+    peak = jnp.log(rate) - jnp.log(math.tau * shape) / 2 - stirling_remainder(shape)
+    return (shape - 1) * log_ratio - shape * (ratio - 1) + peak
+
+
 @jax.jit
 def log_gamma_tail(shape: Array, x: Array) -> tuple[Array, Array]:
     """The log of one tail of a Gamma with rate 1, and whether it is the upper one.
@@ -88,9 +99,7 @@ def log_gamma_tail(shape: Array, x: Array) -> tuple[Array, Array]:
     roots, weights = (own.astype(x.dtype) for own in np.polynomial.legendre.leggauss(count))
     heights = jnp.exp(-fall(reach * (roots.reshape(-1, *(1,) * reach.ndim) + 1) / 2))
     area = reach / 2 * jnp.tensordot(weights, heights, 1, precision="highest")
-    is_close = jnp.abs(x - shape) < shape / 2
-    log_ratio = jnp.where(is_close, jnp.log1p(is_close * (x - shape) / shape), jnp.log(x) - jnp.log(shape))
-    log_height = shape * log_ratio - (x - shape) + jnp.log(shape / math.tau) / 2 - stirling_remainder(shape)
+    log_height = log_gamma_density(shape, 1.0, x) + jnp.log(x)
     return log_height + jnp.log(jnp.where(is_small, series / shape, area)), ~is_small & (way > 0)
 
 

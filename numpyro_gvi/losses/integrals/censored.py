@@ -90,21 +90,21 @@ class Censored(dist.Distribution):
             nothing if high is None else log_tails(base, high)[1],
         )
 
-    def log_between(self, power: Any) -> Array:
-        """The power integral of the density between the limits."""
-        if weibull := self._closed_weibull():
-            return log_window_integral(*weibull, None, self._limits()[1], power, in_logs=False)
-        return log_window_integral_and_mass(self.base_dist, self.low, self.high, self.batch_shape, power)[0]
-
-    def _closed_weibull(self) -> tuple[Any, Any] | None:
+    def between(self) -> Route:
+        """To the power integral of the density between the limits."""
+        base, high = self.base_dist, self._limits()[1]
         # Above a limit the integral may converge where that from 0 does not.
-        return as_weibull(self.base_dist) if is_absent(self.low) else None
+        if is_absent(self.low) and (weibull := as_weibull(base)):
+            return Route(
+                STABLE_SUM, lambda power, _: log_window_integral(*weibull, None, high, power, in_logs=False)
+            )
+        window = self.low, self.high, self.batch_shape
+        return Route(
+            window_route_name(base), lambda power, _: log_window_integral_and_mass(base, *window, power)[0]
+        )
 
     def _limits(self) -> list[Any]:
         return [None if is_absent(limit) else limit for limit in (self.low, self.high)]
-
-    def route_name(self) -> str:
-        return STABLE_SUM if self._closed_weibull() else window_route_name(self.base_dist)
 
 
 @after_a_scan(Censored)
@@ -121,11 +121,13 @@ def _stacked(d: Censored) -> Censored:
 
 @rule(Censored)
 def censored_route(d: Censored) -> Route:
-    def log_integral(power: Any, _: Array) -> Array:
-        between = d.log_between(power)
+    inner = d.between()
+
+    def log_integral(power: Any, rng_key: Array) -> Array:
+        between = inner.log_integral(power, rng_key)
         parts = jnp.stack(jnp.broadcast_arrays(between, *d.log_masses()))
         finite = jnp.where(jnp.isinf(parts), 0.0, parts)
         total = log_weighted_sum(finite.at[1:].multiply(1 + power), ~jnp.isneginf(parts))
         return jnp.where(jnp.isposinf(between), jnp.inf, total)
 
-    return Route(d.route_name(), log_integral)
+    return Route(inner.name, log_integral)

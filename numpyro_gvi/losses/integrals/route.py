@@ -41,6 +41,7 @@ Rule = Callable[[Any], Route]
 Formula = TypeVar("Formula", bound=Callable[[Any, Any], Any])
 
 _RULES: dict[type, Rule] = {}
+_USERS: set[type] = set()
 
 
 def rule(*families: type) -> Callable[[Rule], Rule]:
@@ -73,11 +74,17 @@ def registered_rule(family: type) -> Rule | None:
     return None
 
 
+def has_users_formula(family: type) -> bool:
+    """Whether the class's rule came from `register_power_integral`."""
+    return any(registered_rule(family) is _RULES[own] for own in _USERS & _RULES.keys())
+
+
 def register_power_integral(family: type, log_integral: Callable[[Any, Any], Any] | None = None) -> Any:
     """Give a distribution class a closed form for ``log ∫ p^(1+power)``.
 
     Register it before the first fit: a compiled fit keeps the route that it was compiled with.
-    Subclasses inherit the formula unless they override ``log_prob``.
+    Subclasses inherit the formula unless they override ``log_prob``. The class is then always scored on
+    the data's own scale, even if its support is bounded.
 
     Parameters
     ----------
@@ -104,5 +111,6 @@ def register_power_integral(family: type, log_integral: Callable[[Any, Any], Any
             f"register_power_integral needs a Distribution class, but it got {family!r}. For a "
             "function such as Bernoulli, pass the class that it returns, such as BernoulliLogits."
         )
+    _USERS.add(family)
     register = formula(family)
     return register if log_integral is None else register(log_integral)

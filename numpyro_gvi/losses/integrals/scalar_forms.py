@@ -78,7 +78,7 @@ def _quantile_laplace(d: Any, b: Any) -> Array:
 
 
 @formula(dist.SoftLaplace)
-def _soft_laplace(d: Any, b: Any) -> Array:
+def soft_laplace(d: Any, b: Any) -> Array:
     log_area = gammaln((1 + b) / 2) - gammaln(1 + b / 2) - math.log(math.pi) / 2
     return log_area - b * jnp.log(math.pi * d.scale)
 
