@@ -11,16 +11,18 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.nn import softplus
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, xlog1py
 from numpyro.distributions.util import validate_sample
 from numpyro.primitives import Messenger
 
-from numpyro_gvi.foundation.numerics import log_rising
+from numpyro_gvi.foundation.numerics import log_rising, stirling_remainder, stirling_slope
 from numpyro_gvi.tracing.tail_masses import log_mass, log_parts, log_tails, scaled_normal_mass
 from numpyro_gvi.tracing.tail_sums import log_gamma_density
 from numpyro_gvi.tracing.wrappers import TRUNCATIONS, base_of, interval_of, typical_value, window_of
@@ -28,15 +30,35 @@ from numpyro_gvi.tracing.wrappers import TRUNCATIONS, base_of, interval_of, typi
 
 def _log_multisets(size: Any, count: Any) -> Array:
     """``log(Γ(size + count) / (Γ(size) count!))``."""
-    # With the larger of the two as the base, no large terms cancel.
-    size, more = jnp.asarray(size, float), jnp.asarray(count, float) + 1
-    larger, smaller = jnp.where(size > more, size, more), jnp.where(size > more, more, size)
-    return log_rising(larger, smaller) - gammaln(smaller) - jnp.log(size + count)
+    return _by_stirling(jnp.asarray(size, float), jnp.asarray(count, float))
+
+
+@jax.custom_jvp
+def _by_stirling(size: Array, count: Array) -> Array:
+    """In a form where no large terms cancel."""
+    more = count + 1
+    large_terms = (size - 0.5) * jnp.log1p(more / size) + (count + 0.5) * jnp.log1p(size / more)
+    # XLA never copies an exp into its users. So these are found once for all rows, and once for all draws.
+    of_size, of_count = (jnp.exp(-stirling_remainder(own)) for own in (size, more))
+    rest = jnp.sqrt((size + more) / math.tau) * of_size / (size + count) * of_count
+    return large_terms + jnp.log(rest) + stirling_remainder(size + more)
+
+
+@partial(_by_stirling.defjvp, symbolic_zeros=True)
+def _by_stirling_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (size, count), value = primals, _by_stirling(*primals)
+    more, tangent = count + 1, jnp.zeros_like(value)
+    for own, other, change in zip((size, more), (more, size), tangents, strict=True):
+        if not isinstance(change, SymbolicZero):
+            # ψ(size + more) - ψ(own), less the step from size + count
+            slope = jnp.log1p(other / own) + (stirling_slope(size + more) - stirling_slope(own))
+            tangent += change * (slope + (0.5 / own - 0.5 / (size + more) - 1 / (size + count)))
+    return value, tangent
 
 
 def _gamma_poisson(d: Any, value: Any) -> Array:
     size, rate, count = (jnp.asarray(part, float) for part in (d.concentration, d.rate, value))
-    return _log_multisets(size, count) - xlog1py(size, 1 / rate) - xlog1py(count, rate)
+    return _log_multisets(size, count) - size * jnp.log1p(1 / rate) - xlog1py(count, rate)
 
 
 def _negative_binomial_logits(d: Any, value: Any) -> Array:

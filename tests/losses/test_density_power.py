@@ -91,7 +91,9 @@ def test_a_huge_outlier_has_a_bounded_loss_and_a_finite_gradient(name, family):
     for power in (0.5, 1e-6):
         rows, gradient = evaluate(family(power), build, np.array(numbers), np.array([ordinary, outlier]))
         assert np.isfinite(gradient).all()
-        assert rows.values[0] < rows.values[1] <= 1.001 / power
+        # A positive value's loss is that of its log, plus a constant.
+        steps = np.log([ordinary, outlier]) if name in ("LogNormal", "Weibull", "Gamma") else np.zeros(2)
+        assert rows.values[0] - steps[0] < rows.values[1] - steps[1] <= 1.001 / power
 
 
 def test_an_outlier_has_no_pull_under_the_gamma_loss():
@@ -140,7 +142,7 @@ def test_a_masked_part_of_an_event_is_left_out_even_as_nan():
 @both_losses
 def test_an_infinite_integral_makes_its_row_infinite_and_spoils_no_other(family):
     rows, gradient = evaluate(
-        family(0.5), lambda *a: dist.Gamma(jnp.stack(a)), np.array([0.3, 2.0]), np.ones(2)
+        family(0.5, weight=1.0), lambda *a: dist.Gamma(jnp.stack(a)), np.array([0.3, 2.0]), np.ones(2)
     )
     assert np.isposinf(rows.values[0])
     assert np.isfinite([rows.values[1], rows.log_unit, *gradient]).all()
