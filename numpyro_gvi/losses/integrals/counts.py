@@ -10,20 +10,22 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.lax import stop_gradient
 
-from numpyro_gvi.foundation.numerics import log_rising
+from numpyro_gvi.foundation.numerics import log_rising, stirling_remainder
 from numpyro_gvi.losses.integrals.forward import by_slopes
-from numpyro_gvi.losses.integrals.lattice import HANDOVER, both_edges, edge_terms, is_short
+from numpyro_gvi.losses.integrals.lattice import both_edges, edge_terms, is_short
 from numpyro_gvi.losses.integrals.route import FINITE_SUM, STABLE_SUM, Route, rule
 from numpyro_gvi.losses.integrals.special import (
     EXTREME_ODDS,
+    LOG_2PI,
     digamma_less_log,
     leading,
-    log_binomial,
     log_weighted_sum,
 )
 from numpyro_gvi.losses.integrals.table import tabulated
 
-_ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(64)
+_ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(40)
+# Where the integral takes over from the exact terms, counted from an end of the support.
+_HANDOVER = 15.5
 # Below this concentration nearly all the mass is at 0, and the gradient would overflow.
 _SMALLEST_SIZE = 1e-6
 # Up to so many trials, adding every term costs less than the integral does.
@@ -49,6 +51,19 @@ def _gauss_legendre(low: Array, high: Array, batch_dim: int) -> tuple[Array, Arr
 def _stacked(*parts: Array) -> Array:
     batch = jnp.broadcast_shapes(*(part.shape[1:] for part in parts))
     return jnp.concatenate([jnp.broadcast_to(part, (len(part), *batch)) for part in parts])
+
+
+def _log_pmf(counts: Array, size: Array, mean: Array) -> Array:
+    """A negative binomial's at real counts, in a form where no large terms cancel. It has no slopes."""
+    counts, size, mean = stop_gradient((counts, size, mean))
+    count = jnp.where(counts > 0, counts, 1.0)
+    less, gap = jnp.minimum(count, mean), jnp.abs(count - mean)
+    large = size * jnp.log1p(gap / (size + less)) - count * jnp.log1p(
+        gap / less * (size / (size + less + gap))
+    )
+    small = stirling_remainder(size + count) - stirling_remainder(count) - stirling_remainder(size)
+    above_zero = jnp.sign(count - mean) * large - (jnp.log(count * (1 + count / size)) + LOG_2PI) / 2 + small
+    return jnp.where(counts > 0, above_zero, -size * jnp.log1p(mean / size))
 
 
 @jax.custom_jvp
@@ -77,13 +92,12 @@ def _negative_binomial_sum(first: int, power: Array, concentration: Array, rate:
     size, rate = jnp.maximum(size, _SMALLEST_SIZE), rate * (size / concentration)
     rate = jnp.clip(rate, 1 / EXTREME_ODDS, EXTREME_ODDS)
     mean, variance = stop_gradient((size / rate, (1 + rate) / size))  # The variance is relative.
-    low = jnp.maximum(np.log(HANDOVER), jnp.log(mean) - 6 * jnp.sqrt(variance) - 12 * variance)
+    low = jnp.maximum(np.log(_HANDOVER), jnp.log(mean) - 6 * jnp.sqrt(variance) - 12 * variance)
     high = jnp.log(jnp.maximum(60.0, mean * (1 + 6 * jnp.sqrt(variance) + 18 * variance)))
     log_counts, steps = _gauss_legendre(low, high, mean.ndim)
-    edge, edge_weights = edge_terms(mean.ndim)
+    edge, edge_weights = edge_terms(mean.ndim, _HANDOVER)
     counts = _stacked(edge, jnp.exp(log_counts))
-    held, p, q, log_step = *stop_gradient((size, rate / (1 + rate), 1 / (1 + rate))), jnp.log1p(rate)
-    log_pmf = log_binomial(held, counts, p, q) - jnp.log1p(counts / held)
+    log_pmf, log_step = _log_pmf(counts, size, mean), jnp.log1p(rate)
     log_pmf += _gamma_slope(size, counts, mean) - (counts - mean) * (log_step - stop_gradient(log_step))
     return _log_sum((log_pmf, _stacked(edge_weights, steps * jnp.exp(log_counts))), power, first)
 
@@ -119,25 +133,20 @@ def _by_recurrence(first: int, power: Array, total: Array, ones: Array, zeros: A
 
 def _by_edges(first: int, power: Array, total: Array, *shapes: Array) -> Array:
     """A beta-binomial's sum, as the terms next to each end and an integral over the log-odds between them."""
-    prior = ones, zeros = stop_gradient(shapes)
-    edges, edge_weights, is_long = both_edges(total, total.ndim)
+    ones, zeros = stop_gradient(shapes)
+    edges, edge_weights, is_long = both_edges(total, total.ndim, _HANDOVER)
     odds = ones / zeros
     variance = 1 / ones + 1 / zeros + (2 + odds + 1 / odds) / jnp.maximum(total, 1)
     reach = 6 * jnp.sqrt(variance) + 12 * variance
-    limit = jnp.where(is_long, jnp.log(jnp.maximum(total / HANDOVER - 1, 1)), 0.0)
+    limit = jnp.where(is_long, jnp.log(jnp.maximum(total / _HANDOVER - 1, 1)), 0.0)
     low, high = (jnp.clip(jnp.log(odds) + side * reach, -limit, limit) for side in (-1, 1))
     logits, steps = _gauss_legendre(low, high, total.ndim)
     shares, rests = jax.nn.sigmoid(logits), jax.nn.sigmoid(-logits)
-    counts = _stacked(edges, total * shares), _stacked(total - edges, total * rests)
-    # Bayes' rule holds at any success probability. The posterior mean keeps every term small.
-    posterior = ones + counts[0], zeros + counts[1]
-    p, q = (count / sum(posterior) for count in posterior)
-
-    def log_beta(ones: Array, zeros: Array) -> Array:
-        return log_binomial(ones, zeros, p, q) - jnp.log(1 / ones + 1 / zeros)
-
-    log_pmf = log_binomial(*counts, p, q) + log_beta(*prior) - log_beta(*posterior)
-    log_pmf += sum(map(_gamma_slope, shapes, counts, (total * own / sum(prior) for own in prior)))
+    # Successes and failures are two negative binomials, given their total.
+    counts = jnp.stack([_stacked(edges, total * shares), _stacked(total - edges, total * rests)])
+    sizes = jnp.stack(jnp.broadcast_arrays(*shapes, total)[:2])[:, None]
+    means = stop_gradient(sizes * (jnp.maximum(total, 1) / sizes.sum(0)))
+    log_pmf = jnp.add(*_log_pmf(counts, sizes, means) + _gamma_slope(sizes, counts, means))
     return _log_sum((log_pmf, _stacked(edge_weights, steps * total * shares * rests)), power, first)
 
 

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.losses.integrals.special import along
 
 
 def by_slopes(fn: Callable[..., Array]) -> Callable[..., Array]:
     """``fn``, which may loop, but must act element by element on floats that broadcast together."""
+    fn = staged(fn)
     wrapped = jax.custom_jvp(jax.jit(fn))
 
     @cache

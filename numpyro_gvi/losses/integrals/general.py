@@ -12,7 +12,7 @@ from jax import Array
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.losses.integrals.axis import Axis
 from numpyro_gvi.losses.integrals.knots import knots_of, splits_for
-from numpyro_gvi.losses.integrals.lattice import HANDOVER, all_terms, both_edges, edge_terms, is_short
+from numpyro_gvi.losses.integrals.lattice import all_terms, both_edges, edge_terms, is_short
 from numpyro_gvi.losses.integrals.quadrature import Integrand, log_checked_integral
 from numpyro_gvi.losses.integrals.route import FINITE_SUM, QUADRATURE, STABLE_SUM, Route
 from numpyro_gvi.losses.integrals.special import log_weighted_sum
@@ -22,6 +22,8 @@ from numpyro_gvi.tracing.wrappers import bounds_of, innermost, typical_value
 
 # Up to this many outcomes, adding them all is the safest way, as it assumes no smoothness.
 _LONGEST_LIST = 1024
+# Where the integral takes over from the exact terms, counted from an end of the support.
+_HANDOVER = 31.5
 
 
 def scalar_route(d: dist.Distribution) -> Route | None:
@@ -57,12 +59,12 @@ def _count_integrand(d: dist.Distribution, low: Any, high: Any) -> Integrand:
     """Far from the ends the sum becomes an integral, so ``log_prob`` is called between the integers."""
     d, batch_dim = without_validation(d), len(d.batch_shape)
     if high is None:
-        axis, window = Axis.between(low, None), (low + HANDOVER, jnp.inf)
-        steps, weights = edge_terms(batch_dim)
+        axis, window = Axis.between(low, None), (low + _HANDOVER, jnp.inf)
+        steps, weights = edge_terms(batch_dim, _HANDOVER)
     else:
         total = jnp.asarray(high - low, float)
-        steps, weights, is_long = both_edges(total, batch_dim)
-        margin = jnp.where(is_long, HANDOVER, total / 2)
+        steps, weights, is_long = both_edges(total, batch_dim, _HANDOVER)
+        margin = jnp.where(is_long, _HANDOVER, total / 2)
         axis, window = Axis.between(low - 0.5, high + 0.5), (low + margin, high - margin)
     knots = knots_of(d, d.batch_shape)
     return Integrand(_log_density_of(d), axis, knots, splits_for(d), None, window, (low + steps, weights))

@@ -9,27 +9,24 @@ from jax import Array
 
 from numpyro_gvi.losses.integrals.special import leading
 
-#: Where the integral takes over from the exact terms, counted from an end of the support.
-HANDOVER = 31.5
-# The last weights add the midpoint rule's corrections in the first and third derivatives.
-_EDGE_WEIGHTS = np.r_[np.ones(32), 0.0, 0.0]
-_EDGE_WEIGHTS[31:33] += np.array([-1, 1]) / 24
-_EDGE_WEIGHTS[30:34] -= np.array([-1, 3, -3, 1]) * 17 / 5760
-_EDGE = len(_EDGE_WEIGHTS)
 _LONGEST_EXACT_SUM = 128
 
 
-def edge_terms(batch_dim: int) -> tuple[Array, Array]:
-    """The counts next to one end, and their weights."""
-    return leading(np.arange(_EDGE), batch_dim), leading(_EDGE_WEIGHTS, batch_dim)
+def edge_terms(batch_dim: int, handover: float) -> tuple[Array, Array]:
+    """The counts next to one end, and their weights. The integral takes over half way between two."""
+    whole = int(handover) + 1
+    # The last weights add the midpoint rule's corrections in the first and third derivatives.
+    weights = np.r_[np.ones(whole), 0.0, 0.0]
+    weights[-4:] += np.array([0, -1, 1, 0]) / 24 - np.array([-1, 3, -3, 1]) * 17 / 5760
+    return leading(np.arange(whole + 2), batch_dim), leading(weights, batch_dim)
 
 
-def both_edges(total: Array, batch_dim: int) -> tuple[Array, Array, Array]:
+def both_edges(total: Array, batch_dim: int, handover: float) -> tuple[Array, Array, Array]:
     """The counts next to 0 and to ``total``, their weights, and whether an integral joins them."""
-    steps, weights = edge_terms(batch_dim)
-    is_long = total >= 2 * _EDGE
+    steps, weights = edge_terms(batch_dim, handover)
+    is_long = total >= 2 * len(steps)
     counts = jnp.concatenate([jnp.minimum(steps, total), jnp.maximum(total - steps, 0)])
-    head, tail = (jnp.where(is_long, weights, new) for new in (steps <= total, total - steps >= _EDGE))
+    head, tail = (jnp.where(is_long, weights, new) for new in (steps <= total, total - steps >= len(steps)))
     return counts, jnp.concatenate([head, tail]), is_long
 
 

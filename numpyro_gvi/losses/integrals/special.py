@@ -74,36 +74,6 @@ def is_above(x: Any, bound: Any) -> Array:
     return ~jnp.less_equal(x, bound + 4 * jnp.finfo(jnp.result_type(float)).eps * jnp.abs(bound))
 
 
-def deviance(count: Any, mean: Any, excess: Any) -> Array:
-    """``count log(count / mean) - excess``, given ``excess = count - mean`` at full precision."""
-    ratio = excess / (count + mean)
-    w = ratio * ratio
-    series = 1 / 3 + w * (1 / 5 + w * (1 / 7 + w * (1 / 9 + w * (1 / 11 + w / 13))))
-    near = ratio * (excess + 2 * count * w * series)
-    far = count * jnp.log(jnp.where(count > 0, count, mean) / mean) - excess
-    return jnp.where(w < 0.02, near, far)
-
-
-def log_binomial(successes: Any, failures: Any, p: Any, q: Any) -> Array:
-    """The Binomial log-probability in saddle-point form (Loader, 2000), for real counts. ``q = 1 - p``."""
-    total = successes + failures
-    excess = successes * q - failures * p
-    trials = jnp.where(total > 0, total, 1.0)
-    return (
-        _factorial_remainder(total)
-        - _factorial_remainder(successes)
-        - _factorial_remainder(failures)
-        - deviance(successes, trials * p, excess)
-        - deviance(failures, trials * q, -excess)
-    )
-
-
-def _factorial_remainder(x: Any) -> Array:
-    """``log x! - x log x + x``."""
-    safe = jnp.where(x > 0, x, 1.0)
-    return jnp.where(x > 0, stirling_remainder(safe) + (LOG_2PI + jnp.log(safe)) / 2, 0.0)
-
-
 def log_weighted_sum(log_terms: Array, weights: Any = 1.0) -> Array:
     """``log Σ weights exp(log_terms)`` over the first axis. Weights may be 0 or negative."""
     log_terms = jnp.where(weights == 0, -jnp.inf, log_terms)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.losses.integrals.forward import by_slopes
 
 # In the log of the parameter, times 1 + power. Six points at this spacing interpolate to about 1e-6.
@@ -39,7 +40,9 @@ def tabulated(log_sum: LogSum) -> LogSum:
             return log_sum(*inputs)
         (place,) = varying
         if place not in by_table:
-            by_table[place] = by_slopes(partial(_interpolated, log_sum, place))
+            # The table has slopes of its own, in the shared parameters alone.
+            table = by_slopes(partial(_table, staged(log_sum), place))
+            by_table[place] = by_slopes(partial(_interpolated, table))
         shared = [part.reshape(()) for part in inputs if part.size == 1]
         bounds = math.exp(-_LARGEST_LOG), math.exp(_LARGEST_LOG)
         return by_table[place](jnp.log(jnp.clip(inputs[place], *bounds)), *shared)
@@ -47,21 +50,24 @@ def tabulated(log_sum: LogSum) -> LogSum:
     return log_integral
 
 
-def _interpolated(log_sum: LogSum, place: int, logs: Array, *shared: Array) -> Array:
-    known = stop_gradient(jnp.nan_to_num(logs))
-    low, high = known.min(), known.max()
-    finest = _SPACING / (1 + stop_gradient(shared[0]))
-    spacing = jnp.maximum(finest, (high - low) / (_MOST_ENTRIES - 2 * _POINTS))
-    first = jnp.floor(low / spacing) - _POINTS // 2
-    needed = jnp.floor(high / spacing) - first + _POINTS // 2 + 2
-
+def _table(log_sum: LogSum, place: int, first: Array, spacing: Array, needed: Array, *shared: Array) -> Array:
     def fill(block: Array, table: Array) -> Array:
         at = jnp.exp((first + _BLOCK * block + np.arange(_BLOCK)) * spacing)
         found = log_sum(*shared[:place], at, *shared[place:])
         return jax.lax.dynamic_update_slice_in_dim(table, found, _BLOCK * block, 0)
 
     blocks = jnp.clip(jnp.ceil(needed / _BLOCK).astype(int), 1, _MOST_ENTRIES // _BLOCK)
-    table = jax.lax.fori_loop(0, blocks, fill, jnp.zeros(_MOST_ENTRIES))
+    return jax.lax.fori_loop(0, blocks, fill, jnp.zeros(_MOST_ENTRIES))
+
+
+def _interpolated(table_of: Callable[..., Array], logs: Array, *shared: Array) -> Array:
+    known = stop_gradient(jnp.nan_to_num(logs))
+    low, high = known.min(), known.max()
+    finest = _SPACING / (1 + stop_gradient(shared[0]))
+    spacing = jnp.maximum(finest, (high - low) / (_MOST_ENTRIES - 2 * _POINTS))
+    first = jnp.floor(low / spacing) - _POINTS // 2
+    needed = jnp.floor(high / spacing) - first + _POINTS // 2 + 2
+    table = table_of(first, spacing, needed, *shared)
     cells = jnp.floor(known / spacing)
     share, index = logs / spacing - cells, (cells - first).astype(int)
     # Newton's form, from the cell outwards, keeps the digits of the derivatives.
