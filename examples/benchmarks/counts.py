@@ -24,6 +24,10 @@ def dispersion():
     return numpyro.sample("dispersion", dist.LogNormal(1, 1))
 
 
+def gate():
+    return numpyro.sample("gate", dist.Beta(1, 1))
+
+
 def beta_binomial(predictor, trials):
     size = dispersion()
     return dist.BetaBinomial(size * jax.nn.sigmoid(predictor), size * jax.nn.sigmoid(-predictor), trials)
@@ -35,6 +39,13 @@ LIKELIHOODS = {
     "NegativeBinomial2": lambda predictor, _: dist.NegativeBinomial2(jnp.exp(2 + predictor), dispersion()),
     "Binomial": lambda predictor, trials: dist.Binomial(trials, logits=predictor),
     "BetaBinomial": beta_binomial,
+    "ZeroInflatedPoisson": lambda predictor, _: dist.ZeroInflatedPoisson(gate(), jnp.exp(2 + predictor)),
+    "ZeroInflatedNegativeBinomial2": lambda predictor, _: dist.ZeroInflatedNegativeBinomial2(
+        jnp.exp(2 + predictor), dispersion(), gate=gate()
+    ),
+    "Multinomial": lambda predictor, trials: dist.Multinomial(
+        trials, logits=predictor[:, None] * np.arange(4) / 2, total_count_max=100
+    ),
 }
 
 
@@ -47,7 +58,7 @@ def model(name, x, trials, y=None):
 def timed(name, rows, loss):
     random, kept = np.random.default_rng(0), []
     args = random.normal(size=(rows, 4)), random.integers(5, 100, rows)
-    truth = {"w": np.array([0.5, -0.3, 0.2, 0.0]), "dispersion": 3.0}
+    truth = {"w": np.array([0.5, -0.3, 0.2, 0.0]), "dispersion": 3.0, "gate": 0.3}
     simulate = numpyro.handlers.seed(numpyro.handlers.substitute(partial(model, name), truth), 1)
     y, gvi = np.asarray(jax.jit(simulate)(*args)), GVI(partial(model, name), loss=LOSSES[loss])
     fitting = seconds(lambda: kept.append(gvi.fit(KEY, *args, y, progress_bar=False)))

@@ -17,8 +17,8 @@ from numpyro_gvi.losses.integrals.route import STABLE_SUM, Route, rule
 from numpyro_gvi.losses.integrals.special import LOG_2PI
 
 # At this rate both the 32 terms and the asymptotic series are good to a few parts in a million.
-_SWITCH = 10.0
-_LOG_TERMS = np.array([k * math.log(_SWITCH) - math.lgamma(k + 1) for k in range(32)])
+SWITCH = 10.0
+_LOG_TERMS = np.array([k * math.log(SWITCH) - math.lgamma(k + 1) for k in range(32)])
 # Centres the coefficients in float32's range, where they stay up to a power of 19.
 _OFFSET = 3.7
 
@@ -27,28 +27,30 @@ _OFFSET = 3.7
 def _poisson(d: Any) -> Route:
     return Route(
         STABLE_SUM,
-        lambda power, _: _log_sum(d.rate, power, 0),
-        log_nonzero_part=lambda power: _log_sum(d.rate, power, 1),
+        lambda power, _: log_poisson_sum(d.rate, power, 0),
+        log_nonzero_part=lambda power: log_poisson_sum(d.rate, power, 1),
     )
 
 
-def _log_sum(rate: Any, power: Any, first: int) -> Array:
+def log_poisson_sum(rate: Any, power: Any, first: int) -> Array:
     """The sum from the count ``first``, which is 0 or 1."""
     c = 1.0 + power
     rate = jnp.asarray(rate, float)
     rate = jnp.where(rate == 0, jnp.finfo(rate.dtype).tiny, rate)
-    is_small = rate < _SWITCH
-    log_ratio = jnp.log(rate) - math.log(_SWITCH)
+    is_small = rate < SWITCH
+    log_ratio = jnp.log(rate) - math.log(SWITCH)
     log_x = c * jnp.where(is_small, log_ratio, 0.0)
     series = polynomial(jnp.exp(c * (_LOG_TERMS[first:] - _OFFSET)), jnp.exp(log_x))
-    log_value = jnp.log(jnp.where(is_small, series, _correction(jnp.where(is_small, _SWITCH, rate), c)))
-    normal = -(power * (LOG_2PI + math.log(_SWITCH) + log_ratio) + jnp.log1p(power)) / 2
+    log_value = jnp.log(
+        jnp.where(is_small, series, over_the_normal(1 / jnp.where(is_small, SWITCH, rate), c))
+    )
+    normal = -(power * (LOG_2PI + math.log(SWITCH) + log_ratio) + jnp.log1p(power)) / 2
     return log_value + jnp.where(is_small, first * log_x + c * (_OFFSET - rate), normal)
 
 
-def _correction(rate: Array, c: Any) -> Array:
+def over_the_normal(inverse_rate: Array, c: Any) -> Array:
     """The ratio to the Normal's integral (Gaunt, Iyengar, Olde Daalhuis and Simsek, 2019)."""
-    s, w = c * c, 1 / (c * rate)
+    s, w = c * c, inverse_rate * (1 / c)
     third = (11237 + s * (5 * s - 298)) / 414720
     fourth = (2482411 + s * (s * (5 * s - 1887) - 241041)) / 39813120
     return 1 + (s - 1) * w * (1 / 24 + w * ((s + 23) / 1152 + w * (third + w * fourth)))
