@@ -206,9 +206,10 @@ class BetaLoss(DensityPowerLoss):
         0 or more. 0.1 to 0.5 is usual: more is more robust, and less efficient on clean data.
         With ``"auto"``, `GVI.fit` chooses the one of least estimated error.
     weight
-        ``"auto"`` is each row's ``1 / I``, which makes the posterior free of the data's units.
-        ``1.0`` gives the papers' loss. An array gives a weight to each row. With ``"calibrated"``,
-        `GVI.fit` finds the weight at which intervals have their nominal coverage.
+        ``"auto"`` is each row's ``1 / I``, which makes the posterior free of the data's units, and it
+        scores bounded data by their logs or logits. ``1.0`` gives the papers' loss. An array gives a weight
+        to each row. With ``"calibrated"``, `GVI.fit` finds the weight at which intervals have their
+        nominal coverage.
 
     References
     ----------
@@ -239,7 +240,7 @@ class GammaLoss(DensityPowerLoss):
     """The γ-loss ``-p^γ / (γ I^(γ/(1+γ)))``, with ``I = ∫ p^(1+γ)``, plus a constant.
 
     Unlike the β-loss, it does not inflate a scale when many rows are outliers. γ = 0 is the log-loss;
-    the GVI papers' γ is ours + 1.
+    the GVI papers' γ is ours + 1, and their loss is ours with ``weight=1 + gamma``.
 
     Parameters
     ----------

@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.nn import logsumexp
 
-from numpyro_gvi.foundation.numerics import expm1, stirling_remainder
+from numpyro_gvi.foundation.numerics import expm1, stirling_remainder, stored
 
 # By the size of a float: the step of the double-exponential rule, which Takahasi and Mori (1974) describe.
 _STEP = {4: 0.5, 8: 0.25}
@@ -62,13 +62,13 @@ def log_tail_integral(log_density: Callable[[Array], Array], x: Array, end: Arra
 
 def log_gamma_density(shape: Array, rate: Any, x: Array) -> Array:
     """In the ratio of ``x`` to the mean, where a large shape does not cancel."""
-    ratio = x * (rate / shape)
-    is_close = jnp.abs(ratio - 1) < 0.5
+    excess = stored((x * rate - shape) / shape)
+    is_close = jnp.abs(excess) < 0.5
     # Far away the ratio may underflow. At a shape of 1 the density at 0 is finite.
     far = jnp.log(jnp.where((x == 0) & (shape == 1), 1.0, x)) + jnp.log(rate) - jnp.log(shape)
-    log_ratio = jnp.where(is_close, jnp.log(jnp.where(is_close, ratio, 1.0)), far)
+    log_ratio = jnp.where(is_close, jnp.log1p(jnp.where(is_close, excess, 0.0)), far)
     peak = jnp.log(rate) - jnp.log(math.tau * shape) / 2 - stirling_remainder(shape)
-    return (shape - 1) * log_ratio - shape * (ratio - 1) + peak
+    return (shape - 1) * log_ratio - shape * excess + peak
 
 
 @jax.jit

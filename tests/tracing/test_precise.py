@@ -6,7 +6,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 from numpyro_gvi import GVI
 from numpyro_gvi.losses.integrals import log_power_integral
@@ -85,6 +85,21 @@ def test_values_and_slopes_from_a_small_concentration_to_the_limit(name, precisi
         value, slope = with_slope(log_c)
         np.testing.assert_allclose(value, limit, atol=1e-4)
         np.testing.assert_allclose(slope, 0, atol=1e-4)
+
+
+def test_a_gamma_from_a_small_shape_to_a_vast_one(precision):
+    @jax.jit
+    def found(shape, values):
+        return jax.jvp(
+            lambda k: Observation.of("y", dist.Gamma(k, k / 3), values).log_prob(), [shape], [shape]
+        )
+
+    for shape in (0.05, 1.0, 30.0, 2.0**24):
+        values = np.float32(stats.gamma.ppf([0.02, 0.5, 0.99], shape, scale=3 / shape)).astype(float)
+        value, slope = found(shape, values)
+        np.testing.assert_allclose(value, stats.gamma.logpdf(values, shape, scale=3 / shape), atol=2e-3)
+        wanted = np.log(shape * values / 3) + 1 - values / 3 - special.digamma(shape)
+        np.testing.assert_allclose(slope, shape * wanted, atol=5e-3)
 
 
 def test_weibull(precision):
