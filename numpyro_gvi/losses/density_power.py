@@ -12,7 +12,7 @@ from jax import Array
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.numerics import box_cox, log_mean_exp, stored
 from numpyro_gvi.foundation.pytree import number
-from numpyro_gvi.losses.integrals import Censored, log_power_integral, power_integral_route
+from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
 from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
 from numpyro_gvi.losses.integrals.scalar_forms import standard_normal
 from numpyro_gvi.losses.loss import Loss, RowLosses, only_fit_chooses
@@ -146,11 +146,14 @@ def _has_labels(observation: Observation) -> bool:
 
 def _left_outside(observation: Observation) -> Any:
     """The rows beyond an end of the support that a latent may have moved."""
-    bare = innermost(observation.distribution)
-    if observation.distribution.event_shape or bare.support is None or bare.support.is_discrete:
+    law, value = observation.distribution, observation.value
+    outside: Any = False
+    if law.event_shape or observation.has_atoms:
         return False
-    moves = any(isinstance(end, jax.Array) for end in bounds_of(bare.support) or ())
-    return moves and not isinstance(bare, Censored) and ~bare.support(observation.value) & observation.mask
+    for side, end in zip((-1, 1), bounds_of(law.support) or (None, None), strict=True):
+        if isinstance(end, jax.Array):
+            outside |= (side * (value - end) > 0) & observation.mask
+    return outside
 
 
 def _offsets(own: Array, log_typicality: Array) -> Array:

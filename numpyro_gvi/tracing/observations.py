@@ -87,6 +87,7 @@ class Observation:
         """Whether some values have a probability of their own, so that ties are to be expected."""
         law = innermost(self.distribution)
         is_discrete = law.support is not None and law.support.is_discrete
+        # `Censored` is in a layer above this one, and is known by its method.
         return is_discrete or isinstance(law, (*CENSORINGS, dist.HurdleProbs)) or hasattr(law, "log_masses")
 
     @property

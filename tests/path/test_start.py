@@ -202,7 +202,8 @@ def test_a_network_keeps_its_units_through_the_start():
 def test_a_likelihood_with_no_second_derivative_starts_by_first_order_steps():
     def model(y):
         shape = numpyro.sample("shape", dist.LogNormal(0, 2))
-        numpyro.sample("y", dist.LeftTruncatedGamma(dist.Gamma(shape, 1.0), 2.0), obs=y)
+        numpyro.sample("y", dist.Gamma(shape, 1.0), obs=y)
+        numpyro.factor("truncation", -len(y) * jax.numpy.log(jax.scipy.special.gammaincc(shape, 2.0)))
 
     y = np.random.default_rng(0).gamma(3.0, size=300)
     y, grid = y[y > 2], np.linspace(2, 4, 400)[:, None]

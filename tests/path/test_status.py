@@ -91,7 +91,7 @@ def test_a_power_integral_that_diverges_is_named():
         numpyro.sample("y", dist.Gamma(shape, 1.0), obs=y)
 
     with pytest.warns(GVIWarning, match="the loss at 'y' was inf.*lower β"):
-        fit(model, np.random.default_rng(0).gamma(0.2, size=100) + 1e-20, loss=BetaLoss(0.5))
+        fit(model, np.random.default_rng(0).gamma(0.2, size=100) + 1e-20, loss=BetaLoss(0.5, weight=1.0))
 
 
 def test_a_fit_that_ignores_most_rows_is_stalled():
