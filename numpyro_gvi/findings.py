@@ -144,7 +144,7 @@ class GroupInDoubt(Finding):
 
 
 class OutliersFeedBack(Finding):
-    """Discounted values still harm the fit, as they enter the predictions of other rows."""
+    """Outliers enter the predictions of other rows, and the fit cannot tell which rows they are."""
 
 
 class Breakdown(Finding):
@@ -164,7 +164,7 @@ class CensoredByHand(Finding):
 
 
 class PowerInDoubt(Finding):
-    """A fit that was to choose an "auto" power failed."""
+    """Under "auto", no power tells the outliers from the other rows."""
 
 
 class CalibrationInDoubt(Finding):

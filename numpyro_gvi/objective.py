@@ -101,6 +101,12 @@ class Objective(Node):
             return self.replace(default=changed[sharing[0]], by_site=self.by_site | own)
         return self.replace(by_site=self.by_site | changed)
 
+    def with_power(self, layout: Layout, sites: list[str], power: Any) -> Self:
+        """These sites' β- or γ-losses at another power. Sites that shared a loss still do."""
+        losses: dict[str, Any] = self.losses(layout)
+        changed = {id(losses[name]): losses[name].with_power(power) for name in sites}
+        return self.with_losses(layout, {name: changed[id(losses[name])] for name in sites})
+
     def with_rules(self, **rules: dict[str, Any]) -> Self:
         return self.replace(rules=self.rules.replace(**rules))
 

@@ -12,7 +12,7 @@ from numpyro_gvi.assessment.assess import assess, ending_of_run
 from numpyro_gvi.checking.stages import last_stages, may_be_rough, refined, with_nested_guide
 from numpyro_gvi.defences.defend import defended, doubts
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.findings import Interrupted
+from numpyro_gvi.findings import Interrupted, OutliersFeedBack
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
@@ -28,7 +28,7 @@ from numpyro_gvi.start.initial_state import begin, goes_by_curvature
 from numpyro_gvi.start.landscape import MOST_FOR_NEWTON
 from numpyro_gvi.step.placement import Placement, as_state
 from numpyro_gvi.step.stepper import RESERVED, Tracker, tracker_of
-from numpyro_gvi.tuning.tune import has_choices, pilot_objective, scaled_pilot, tune
+from numpyro_gvi.tuning.tune import calibrates, check_choices, pilot_objective, tune
 
 _INTERRUPTED = (
     "It was interrupted before it had made its choices and its check. To go on, call fit with "
@@ -52,11 +52,16 @@ def solve(problem: Problem) -> Result:
 
 def _stages(problem: Problem, asked: Objective, solve: Solve) -> Iterator[Result]:
     """Ever better answers."""
-    pilot = defended(replace(problem, data=on_device(problem.data)), solve)
+    pilot = defended(replace(problem, data=on_device(problem.data)), asked, solve)
     yield pilot
     result = tune(asked, pilot, solve)
+    # What was found of the data holds for every refit.
+    lost = (
+        each for each in pilot.findings if isinstance(each, OutliersFeedBack) and each not in result.findings
+    )
+    result = result.adding(*lost, power_curve=pilot.power_curve)
     yield result
-    result = result.adding(*doubts(result, pilot))
+    result = result.adding(*doubts(result))
     yield result
     if problem.request.checks:
         yield from last_stages(result, solve)
@@ -70,13 +75,14 @@ def fit(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
             "fit decides in Python when to stop, so it cannot run under jit or vmap. Use run there."
         )
     problem = bind(request.changed(objective=pilot_objective(asked)), args, kwargs, streams=True)
-    problem = problem.changed(objective=scaled_pilot(asked, problem))
-    problem = problem.changed(rough=may_be_rough(problem) and not has_choices(asked))
+    check_choices(asked, problem)
+    problem = problem.changed(rough=may_be_rough(problem) and not calibrates(asked))
     answers: list[Result] = []
 
     def watched(problem: Problem) -> Result:
         result = solve(problem)
-        answers.extend([] if answers else [result])
+        # A fit that only sorts the rows is no answer.
+        answers.extend([] if answers or problem.objective.rules.batch_weights else [result])
         if result.ending is Ending.INTERRUPTED:
             raise KeyboardInterrupt
         return result
@@ -102,7 +108,7 @@ def adopt(problem: Problem, run: SVIRunResult) -> Result:
     problem = replace(problem, data=on_device(problem.data))
     result = Result(problem, state, losses, ending_of_run(problem, state, losses))
     result = result.adding(*assess(result))
-    return result.adding(*doubts(result, result))
+    return result.adding(*doubts(result))
 
 
 def with_best_gaussian(result: Result) -> Result:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.checking.stages import checked_result, refined
+from numpyro_gvi.defences.automatic_power import POWERS
 from numpyro_gvi.diagnostics.bound import Bound, pac_bayes_bound
 from numpyro_gvi.diagnostics.linear_response import LinearResponse
 from numpyro_gvi.diagnostics.loo import leave_out
@@ -37,7 +38,6 @@ from numpyro_gvi.result.row_weights import announced, lacks_meaning, no_weights
 from numpyro_gvi.storage.restored import Restored
 from numpyro_gvi.storage.snapshot import content_of
 from numpyro_gvi.tracing.row_names import index_for, row_labels
-from numpyro_gvi.tuning.automatic_power import POWERS
 
 
 @undebugged

@@ -1,6 +1,4 @@
-"""A wrong value that enters later predictions either does no harm or gets a note."""
-
-import re
+"""A wrong value that enters later predictions does no harm."""
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +9,9 @@ import pandas as pd
 import pytest
 from numpyro.contrib.control_flow import scan
 
-from numpyro_gvi import GammaLoss, findings
-from numpyro_gvi.tuning.feedback import _without_values
-from tests.models import fit
+from numpyro_gvi import BetaLoss, GammaLoss, Posterior
+from numpyro_gvi.defences.feedback import _replaced
+from tests.models import KEY, fit
 
 LOSS, SPIKES = GammaLoss(0.3), np.arange(10, 300, 20)
 
@@ -93,19 +91,33 @@ DIRTY = spiked(CLEAN)
         ),
     ],
 )
-def test_spikes_that_feed_the_next_row_get_a_note_that_names_them(model, args):
-    with pytest.warns(findings.OutliersFeedBack):
-        posterior = fit(model, *args, loss=LOSS)
-    (note,) = (note for note in posterior.notes if note.code == "OutliersFeedBack")
-    assert "'y' in rows 9, 29, 49" in note
+def test_spikes_that_feed_the_next_row_do_no_harm(model, args):
+    posterior = fit(model, *args, loss=LOSS)
     mean, sd = posterior.summary().loc["rho", ["mean", "sd"]]
-    if abs(mean - LEAST_SQUARES) > 3 * sd:
-        assert float(re.search(r"rho is ([\d.]+)", note)[1]) == pytest.approx(LEAST_SQUARES, abs=0.05)
-    else:
-        assert "rows 10, 30, 50" in note
+    assert not posterior.notes and abs(mean - LEAST_SQUARES) < sd
+    assert 1 < sd / np.sqrt((1 - LEAST_SQUARES**2) / 300) < 1.4
+    np.testing.assert_array_equal(np.flatnonzero(posterior.observation_weights()["y"] < 0.1), SPIKES - 1)
+    assert "its own prediction stands in" in str(posterior)
 
 
-def test_real_shocks_and_clean_data_get_none():
+def test_reports_on_a_mended_series_show_the_readings_as_they_came(tmp_path):
+    posterior = fit(sliced, DIRTY, loss=BetaLoss("auto"))
+    np.testing.assert_allclose(posterior.to_inference_data(KEY)["observed_data"]["y"], DIRTY[1:], rtol=1e-6)
+    assert posterior.tail_probabilities(DIRTY)["y"][SPIKES - 1].max() < 0.01
+    posterior.save(tmp_path / "fit.gvi")
+    assert str(posterior.summary()) == str(Posterior.load(tmp_path / "fit.gvi", sliced).summary())
+
+
+def test_spikes_are_mended_and_shocks_followed_in_one_series():
+    shocked = simulated(25.0 * (np.arange(len(SPIKES)) % 2))
+    wrong = SPIKES[:-1:2] + 10
+    posterior = fit(sliced, shocked + 30 * np.isin(np.arange(300), wrong), loss=LOSS)
+    assert not posterior.notes and posterior.summary().loc["rho", "mean"] == pytest.approx(0.7, abs=0.04)
+    discounted = np.flatnonzero(posterior.observation_weights()["y"] < 0.1) + 1
+    np.testing.assert_array_equal(discounted, np.sort([*wrong, *SPIKES[1::2]]))
+
+
+def test_real_shocks_are_followed():
     for y in (CLEAN, simulated(30.0)):
         posterior = fit(sliced, y, loss=LOSS)
         assert not posterior.notes and posterior.summary().loc["rho", "mean"] == pytest.approx(0.7, abs=0.08)
@@ -121,27 +133,26 @@ def test_the_safe_form_is_unharmed():
 
 def test_a_code_that_equals_a_wrong_count_is_no_copy_of_it():
     codes, counts = np.repeat(np.arange(10), 3), np.array([1, 0, 9, 2])
-    same, mended = _without_values((codes, counts), np.array([9]))
+    same, mended = (_replaced(own, counts, counts == 9, 0 * counts) for own in (codes, counts))
     assert same is codes and mended.tolist() == [1, 0, 0, 2]
 
 
-def garch(y, is_safe):
+def garch(y):
     floor, shock = numpyro.sample("floor", dist.HalfNormal(5)), numpyro.sample("shock", dist.Beta(1, 2))
 
     def step(variance, error):
-        trust = jax.nn.sigmoid(4 * (4 - abs(error) / jnp.sqrt(variance))) if is_safe else 1
-        return floor + shock * (trust * error**2 + (1 - trust) * variance) + 0.3 * variance, variance
+        return floor + shock * error**2 + 0.3 * variance, variance
 
     numpyro.sample("y", dist.Normal(0, jnp.sqrt(jax.lax.scan(step, 3.0, y)[1])), obs=y)
 
 
 @pytest.mark.slow
-def test_a_garch_model_gets_a_note_unless_it_has_the_safe_form():
-    y, variance = np.random.default_rng(0).normal(size=300), 3.0
+@pytest.mark.parametrize("seed", range(4))
+def test_a_garch_model_is_unharmed(seed):
+    y, variance = np.random.default_rng(seed).normal(size=300), 3.0
     for t in range(300):
         y[t] *= np.sqrt(variance)
         variance = 1 + 0.4 * y[t] ** 2 + 0.3 * variance
-    assert "OutliersFeedBack" in [note.code for note in fit(garch, spiked(y, 50), False, loss=LOSS).notes]
-    clean, dirty = (fit(garch, own, True, loss=LOSS) for own in (y, spiked(y, 50)))
+    clean, dirty = (fit(garch, own, loss=LOSS) for own in (y, spiked(y, 50)))
     shifts = (dirty.summary()["mean"] - clean.summary()["mean"]) / clean.summary()["sd"]
     assert not dirty.notes and shifts.abs().max() < 1

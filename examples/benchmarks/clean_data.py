@@ -29,8 +29,10 @@ MOST_ROWS, GROUPS, KEY = 160, 6, jax.random.key(0)
 LOSSES = {
     "β = 0.25": BetaLoss(0.25),
     "β = 0.5": BetaLoss(0.5),
+    "β = auto": BetaLoss("auto"),
     "γ = 0.25": GammaLoss(0.25),
     "γ = 0.5": GammaLoss(0.5),
+    "γ = auto": GammaLoss("auto"),
 }
 # In sds of the log-loss fit, and as a share of its interval.
 FURTHEST, NARROWEST = 1.5, 0.85

@@ -45,6 +45,14 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     distances = scipy.spatial.distance.cdist(theirs, own).min(1)
     nearest = np.argmin(distances)
     apart = np.linalg.norm(theirs - theirs[nearest], axis=1) > _DISTANCE
+    # A mixture's components in another order are the same answer.
+    sites = [program.layout.indices([name]) for name, own in program.layout.latents.items() if own.is_linear]
+    if sites and not program.layout.is_hierarchical:
+        sd = np.linalg.norm(root, axis=1)
+        ranked, others = (np.hstack([fn(minima[:, own]) for own in sites]) for fn in (np.sort, np.asarray))
+        limits = np.concatenate([np.full(len(own), sd[own].max()) for own in sites])
+        is_permuted = np.all(np.abs(ranked - ranked[nearest]) < limits, 1)
+        apart &= ~is_permuted | np.all(np.abs(others - others[nearest]) < limits, 1)
     rivals = np.flatnonzero(
         apart & (distances > _DISTANCE + distances[nearest]) & (scores < scores[nearest] + _MARGIN)
     )

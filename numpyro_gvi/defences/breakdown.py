@@ -11,11 +11,11 @@ from numpyro_gvi.defences.probing import Spread
 from numpyro_gvi.findings import Breakdown, Finding
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.row_rules import DISCOUNTED
-from numpyro_gvi.objective import Objective
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.start.landscape import firmer_power
 from numpyro_gvi.start.search import Survey
+from numpyro_gvi.tracing.layout import Layout
 
 # In sds of the fit: two powers differ by about one on clean data.
 _APART = 4.0
@@ -38,6 +38,7 @@ def likelier_half(log_densities: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.sum(weights * np.take_along_axis(log_densities, order, 1), 1) / weights.sum(1)
 
 
+@np.errstate(invalid="ignore")  # A density may be infinite.
 def _pays_for_its_outliers(survey: Survey) -> np.ndarray:
     """Whether each point gains enough on the rows that it keeps, for having been free to choose them."""
     counted = survey.counts > 0
@@ -60,37 +61,40 @@ def _shown(fitted: Fitted, point: np.ndarray, place: int) -> str:
     return f"{np.ravel(latent.transform(point[own].reshape(latent.shape)))[place - own[0]]:.3g}"
 
 
-def breakdown(result: Result, searched: Objective) -> Iterator[Finding]:
-    """The search, for the objective ``searched``, also found minima under a larger power."""
-    start, fitted = result.problem.request.start, result.own
-    survey = None if start is None else jax.device_get(start.survey)
-    if survey is None or len(survey.points) < 2:
-        return
-    spread, counts = Spread.of_guide(fitted) or Spread.of(start.loc, start.root), survey.counts
-    if spread is None:
-        return
+def better_fit(survey: Survey, spread: Spread, layout: Layout) -> int | None:
+    """Which of the minima under a larger power explains most rows far better than the ``spread`` does."""
+    counts = survey.counts
     halves = likelier_half(survey.log_densities, counts)
     distances = np.abs(survey.points - spread.loc) / spread.sd
-    free = len(spread.loc) - len(fitted.layout.indices(_local(fitted)))
+    # A hierarchy holds its effects together, so they are not free to chase half of the rows.
+    free = len(spread.loc) - len(layout.indices(layout.effects if layout.is_hierarchical else []))
     half = float(np.sum(counts > 0)) / 2
     # A fit that has since left its start for the rival needs no note.
     is_rival = survey.is_sound & (distances.max(1) > np.maximum(_APART, distances[0].max()))
     is_rival &= (halves - halves[0] > max(_BETTER, _BY_CHANCE * (free + 1) / half)) & (half > 2 * free)
     is_rival &= _pays_for_its_outliers(survey)
-    if not is_rival.any():
-        return
     # One that differs in its scale alone says least.
-    linear = fitted.layout.indices(name for name, own in fitted.layout.latents.items() if own.is_linear)
-    rival = int(np.argmax(is_rival * (1 + distances[:, linear].max(1, initial=0.0))))
-    places = [place for place in np.argsort(-distances[rival])[:3] if distances[rival, place] > _APART]
+    linear = layout.indices(name for name, own in layout.latents.items() if own.is_linear)
+    return (
+        int(np.argmax(is_rival * (1 + distances[:, linear].max(1, initial=0.0)))) if is_rival.any() else None
+    )
+
+
+def breakdown(result: Result) -> Iterator[Finding]:
+    start, fitted = result.problem.request.start, result.own
+    survey = None if start is None else jax.device_get(start.survey)
+    if survey is None or not (spread := Spread.of_guide(fitted) or Spread.of(start.loc, start.root)):
+        return
+    if (rival := better_fit(survey, spread, fitted.layout)) is None:
+        return
+    distances = np.abs(survey.points[rival] - spread.loc) / spread.sd
+    places = [place for place in np.argsort(-distances)[:3] if distances[place] > _APART]
     changes = [
         f"{fitted.labels[place]} is {_shown(fitted, survey.points[rival], place)}, not "
         f"{_shown(fitted, spread.loc, place)}"
         for place in sorted(places)
     ]
-    loss = next(
-        loss for loss in searched.losses(fitted.layout).values() if isinstance(loss, DensityPowerLoss)
-    )
+    loss = next(loss for loss in fitted.losses.values() if isinstance(loss, DensityPowerLoss))
     power = loss.power
     yield Breakdown(
         f"Outliers may have taken over this fit. With a larger {loss.power_name}, "
@@ -98,8 +102,3 @@ def breakdown(result: Result, searched: Objective) -> Iterator[Finding]:
         f"{'; '.join(changes)}. Fit again with GammaLoss({float(firmer_power(power)):.2g}) or more, and "
         "compare the rows that each discounts."
     )
-
-
-def _local(fitted: Fitted) -> list[str]:
-    """The latents that a hierarchy holds together, and that are not free to chase half of the rows."""
-    return fitted.layout.effects if fitted.layout.is_hierarchical else []

@@ -1,176 +1,220 @@
-"""A robust fit: rules for its rows before the first step, and a second try if it ends badly."""
+"""A robust fit: its power and the rules for its rows before the first step, and a second try if it fails."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from numpyro_gvi.defences.breakdown import breakdown
+from numpyro_gvi.defences.automatic_power import (
+    DEFAULT,
+    PILOT,
+    choosing_sites,
+    doubt_of,
+    power_curve,
+    power_scale,
+)
+from numpyro_gvi.defences.breakdown import better_fit, breakdown
 from numpyro_gvi.defences.covariates import remote_rows, rows_disagree, wild_rows
+from numpyro_gvi.defences.feedback import mended_problem, without_feedback
 from numpyro_gvi.defences.probing import Spread, can_probe
 from numpyro_gvi.defences.rescue import blur_for, exact_fit, from_the_plain_fit
-from numpyro_gvi.defences.small_cells import Rows, abandoned, kept, outweighing, weakly_held, witnessed
+from numpyro_gvi.defences.screening import Screened, screened
 from numpyro_gvi.defences.split_likelihood import censored_by_hand
+from numpyro_gvi.defences.surprise import Rows, Surprises, most_by_chance
+from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding, VaguePrior
 from numpyro_gvi.foundation.sharding import replication
+from numpyro_gvi.loop.by_curvature import Settled
+from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
+from numpyro_gvi.result.choices import PowerCurve
 from numpyro_gvi.result.finished import Ending, Result, Solve
 from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.start.initial_state import begin
+from numpyro_gvi.start.dispersal import component_count
+from numpyro_gvi.start.initial_state import begin, goes_by_curvature, to_search
 from numpyro_gvi.start.landscape import robust_sites
-from numpyro_gvi.start.leverage import FOREIGN, ordinariness
-from numpyro_gvi.start.search import Start
+from numpyro_gvi.start.leverage import ordinariness
+from numpyro_gvi.start.search import Start, rescored
 from numpyro_gvi.step.placement import Reached
 
-# A search that keeps some small groups may lose another.
-_MOST_SEARCHES = 3
+# In nats: what the rows that inform a latent must gain together, for it to stay with them under any prior.
+_HOLD = 16.0
+# A row whose weight in the sound fit is below this is not vouched for.
+_SOUND = 0.5
+# Where the fit chose the power, an outlier with less weight than this has none.
+_IGNORED = 0.01
+# A row was given up if the fit's own uncertainty explains all but this share of its surprise.
+_EXPLAINED = 0.25
 
 
-@dataclass(frozen=True)
-class _Begun:
-    """Where the search for a start ends, whatever state or parameters the user gave."""
+class _Pilot(NamedTuple):
+    """A first robust answer, by which the rows are judged."""
 
-    asked: Problem
-    start: Start | None
-    state: Reached
-
-    @classmethod
-    def of(cls, asked: Problem) -> "_Begun":
-        problem, state = begin(asked.changed(init_state=None, init_params=None))
-        return cls(asked, problem.request.start, state)
-
-    @cached_property
-    def fitted(self) -> Fitted:
-        return Fitted.of(self.asked.stepper, self.state, self.asked.objective, self.asked.data)
+    problem: Problem
+    reached: Reached
+    #: The fit, if the search alone gave no answer.
+    result: Result | None = None
 
     @property
-    def spread(self) -> Spread | None:
-        """None where it misleads: a hierarchy's scales are held, and first-order steps find no width."""
-        if self.start is None or self.start.survey is None or self.asked.stepper.layout.is_hierarchical:
-            return None
-        return Spread.of(self.start.loc, self.start.root)
+    def fitted(self) -> Fitted:
+        return Fitted.of(self.problem.stepper, self.reached, self.problem.objective, self.problem.data)
 
-    def again(self, **rules: Any) -> "_Begun":
-        return _Begun.of(self.asked.changed(objective=self.asked.objective.with_rules(**rules)))
+    @property
+    def start(self) -> Start | None:
+        return None if self.result else self.problem.request.start
 
-    def problem(self, trusted: Rows) -> Problem:
-        problem = self.asked.changed(objective=self.asked.objective.with_rules(trusted=trusted))
-        is_users = problem.request.init_state is not None or problem.request.init_params
-        return problem if is_users else problem.changed(init_state=self.state, start=self._under(trusted))
 
-    def _under(self, trusted: Rows) -> Start | None:
-        """A minimum that only gives trusted rows up for the prior is no rival any more."""
-        if self.start is None or not trusted:
-            return self.start
-        points = np.vstack([self.start.loc, self.start.minima])
-        each = {
-            k: own.reshape(len(points), -1) for k, own in kept(self.fitted, points, list(trusted)).items()
-        }
-        gives_up = np.any(
-            [(~own & trusted[k].ravel()).any(1) & (own.sum(1) < own[0].sum()) for k, own in each.items()], 0
+def _pilot(problem: Problem, sites: list[str], solve: Solve) -> _Pilot:
+    """The search's, whatever state the user gave. It cannot set a model's parameters, or see all its rows."""
+    program = problem.stepper.program
+    if not program.model.has_variables and not program.layout.plates:
+        pilot = _Pilot(*begin(problem.changed(init_state=None, init_params=None)))
+        survey = pilot.start and pilot.start.survey
+        if survey and (blur := blur_for(pilot.fitted, survey, sites)):
+            objective = problem.objective.with_rules(blur=blur)
+            pilot = _Pilot(*begin(problem.changed(objective=objective, init_state=None, init_params=None)))
+        if pilot.start is not None:
+            return pilot
+    result = solve(problem)
+    return _Pilot(result.problem.changed(checkpoint=None), result.reached, result)
+
+
+def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> tuple[Screened | None, Rows]:
+    """The sound fit, and the weights of rows whose unusual covariates are in doubt."""
+    fitted, start = pilot.fitted, pilot.start
+    layout, survey = fitted.layout, start and start.survey
+    if (spread := Spread.of(start.loc, start.root) if start else Spread.of_guide(fitted)) is None:
+        return None, {}
+    loc, ordinary, suspects = spread.loc, {}, {}
+    if survey and (counted := [name for name in sites if layout.observed[name].is_discrete]):
+        # The search may have seen only a sample of the rows.
+        is_whole = all(survey.remote[name].shape == layout.observed[name].shape for name in counted)
+        remote = survey.remote if is_whole else remote_rows(fitted) if rows_disagree(survey) else {}
+        ordinary = {name: ordinariness(remote[name]) for name in counted if remote}
+    if survey and chooses and (rival := better_fit(survey, spread, layout)) is not None:
+        loc = survey.points[rival]
+    elif survey and rows_disagree(survey):
+        # A label is never very improbable, so rows that pulled the fit onto themselves would look sound.
+        loc, suspects = survey.guarded, {name: own < 1 for name, own in ordinary.items()}
+    objective, losses = fitted.objective.with_rules(offsets={}), fitted.losses
+    fixed = {
+        id(losses[k]): losses[k].replace(weighting="auto") for k in sites if losses[k].weighting == "fixed"
+    }
+    objective = objective.with_losses(layout, {k: fixed.get(id(losses[k]), losses[k]) for k in sites})
+    energy = Energy.of(fitted.program.model, objective, fitted.data, fitted.model_params)
+
+    def by_steps(plain: Energy) -> Settled | None:
+        objective = plain.objective.replace(divergence=fitted.objective.divergence)
+        first = pilot.problem.changed(objective=objective, init_state=None, checkpoint=None, rough=True)
+        result = solve(first.changed(takes_steps=True, progress_bar=False))
+        spread = None if result.ending is Ending.NOT_FINITE else Spread.of_guide(result.own)
+        return spread and Settled(plain, *spread, [])
+
+    is_ours = layout.is_hierarchical and goes_by_curvature(pilot.problem)
+    may_step = start and (chooses or is_ours)
+    return screened(energy, sites, loc, spread.root, suspects, by_steps if may_step else None), ordinary
+
+
+def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[str]) -> dict[str, Rows]:
+    """A sound row's power falls as its leverage rises. An outlier with unusual covariates has no weight."""
+    layout, trusted, kept = found.fit.energy.layout, {}, {}
+    losses: dict[str, Any] = objective.losses(layout)
+    for name in (name for name in objective.defended_sites(layout) if losses[name].power > 0):
+        # A row gains about 1 / power, and a latent rests on about 1 / leverage rows.
+        excess = np.maximum(_HOLD * float(losses[name].power) * found.surprises.leverages[name], 1)
+        trusted[name] = (found.weights[name] > _SOUND) * (1 - 1 / excess)
+        kept[name] = np.where(found.outliers[name], ordinary.get(name, 1.0), 1.0)
+        if name in chosen:
+            # Under the β-loss, even a row with no weight left widens the noise a little.
+            log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
+            kept[name] *= ~(found.outliers[name] & (log_weights < np.log(_IGNORED)))
+    # A rule that changes no row is left out, so that such a fit compiles nothing new.
+    dtype = found.fit.energy.dtype
+    return {
+        "trusted": {name: own.astype(dtype) for name, own in trusted.items() if own.any()},
+        "ordinary": {name: own.astype(dtype) for name, own in kept.items() if np.any(own < 1)},
+    }
+
+
+def _begun_at(problem: Problem, pilot: _Pilot, found: Screened, is_changed: bool) -> Problem:
+    """From the sound fit, unless the user or the pilot's own fit says where to begin."""
+    program, start = problem.stepper.program, pilot.start
+    if start is None or component_count(program):
+        return problem.changed(init_state=pilot.reached, start=pilot.problem.request.start)
+    loc, root = (np.asarray(part, start.loc.dtype) for part in (found.fit.loc, found.fit.root))
+    if program is not pilot.problem.stepper.program or root.ndim == 1:
+        start = start._replace(minima=loc[None], scores=np.zeros(1))
+    elif is_changed and len(start.scores) > 1:
+        start = rescored(to_search(program, problem.objective, problem.data, {})[0], start)
+    begun, reached = begin(problem.changed(start=start._replace(loc=loc, root=root)), is_searched=True)
+    return begun.changed(init_state=reached)
+
+
+def defended(problem: Problem, asked: Objective, solve: Solve) -> Result:
+    """``solve(problem)``, with the power that was ``asked`` for and what a bounded loss needs."""
+    model, layout = problem.stepper.program.model, problem.stepper.layout
+    robust, choosing = robust_sites(model, problem.objective), choosing_sites(asked, layout)
+    sites = [k for k in robust if k in choosing or k in problem.objective.defended_sites(layout)]
+    scale = power_scale(layout, choosing) if choosing else 1.0
+    problem = problem.changed(objective=problem.objective.with_power(layout, choosing, PILOT * scale))
+    problem = problem.changed(named_by=problem.objective)
+    curve = PowerCurve(DEFAULT * scale, *np.zeros((3, 0))) if choosing else None
+    is_users = problem.request.init_state is not None or bool(problem.request.init_params)
+    pilot, found, ordinary = None, None, Rows()
+    if sites and can_probe(problem) and replication(problem.data) is None and (choosing or not layout.plates):
+        pilot = _pilot(problem, sites, solve)
+        problem = problem.changed(
+            objective=pilot.problem.objective, checkpoint=pilot.problem.request.checkpoint
         )
-        return self.start._replace(scores=jax.device_put(np.where(gives_up[1:], np.inf, self.start.scores)))
+        found, ordinary = _screened(pilot, sites, bool(choosing), solve)
+    if found and pilot:
+        first, found = found, found if layout.plates else without_feedback(found)
+        survey = pilot.start and pilot.start.survey
+        curve = curve and power_curve(found, choosing, survey.plain if survey else found.fit.loc)
+        if found is not first and (curve is None or curve.chosen):
+            problem = mended_problem(problem, first, found)
+    objective = problem.objective.with_power(layout, choosing, curve.chosen) if curve else problem.objective
+    rules = _rules(objective, found, ordinary, choosing) if found else {}
+    is_changed = curve is not None or any(rules.values())
+    problem = problem.changed(objective=objective.with_rules(**rules))
+    if pilot and pilot.result and not is_changed and problem.stepper is pilot.problem.stepper:
+        result = pilot.result
+    elif pilot and not (is_users and pilot.start):
+        begun = problem.changed(init_state=pilot.reached, start=pilot.problem.request.start)
+        result = solve(_begun_at(problem, pilot, found, is_changed) if found else begun)
+    else:
+        result = solve(problem)
+    result = from_the_plain_fit(result, problem, solve) if robust else result
+    return result.adding(*(found.findings if found else ()), power_curve=curve)
 
 
-def _united(*each: Rows) -> Rows:
-    """A site with no such row is left out, so that a fit with none compiles nothing new."""
-    names = {name for rows in each for name, flags in rows.items() if flags.any()}
-    return {name: np.any([rows[name] for rows in each if name in rows], 0) for name in sorted(names)}
-
-
-def _with_rules(begun: _Begun, sites: list[str]) -> tuple[_Begun, Rows]:
-    """The start under the rules that the data call for, and the rows that are trusted."""
-    if begun.start is None or begun.start.survey is None:
-        return begun, {}
-    survey = jax.device_get(begun.start.survey)
-    if blur := blur_for(begun.fitted, survey, sites):
-        begun = begun.again(blur=blur)
-    if rows_disagree(survey):
-        remote, observed = remote_rows(begun.fitted), begun.fitted.layout.observed
-        begun = begun.again(ordinary={k: ordinariness(remote[k]) for k in sites if observed[k].is_discrete})
-    lost: Rows = {}
-    for _ in range(_MOST_SEARCHES):
-        if (spread := begun.spread) is None or begun.start is None:
-            return begun, lost
-        has_discounted = not all(map(np.all, kept(begun.fitted, spread.loc[None], sites).values()))
-        if not has_discounted or not (more := _united(abandoned(begun.fitted, spread, sites))):
-            break
-        # The search itself preferred the prior. With those rows trusted it finds where they lie.
-        more = witnessed(begun.fitted, begun.start.minima, more)
-        lost = _united(lost, more)
-        begun = replace(begun.again(trusted=lost), asked=begun.asked)
-    if (spread := begun.spread) is None:
-        return begun, lost
-    return begun, _united(
-        lost, weakly_held(begun.fitted, spread, sites), _precise(begun.fitted, spread, sites)
-    )
-
-
-def _precise(fitted: Fitted, spread: Spread, sites: list[str]) -> Rows:
-    if not (precise := _united(outweighing(fitted, spread, sites))):
-        return {}
-    # A row that knows much only by its covariates may have those wrong.
-    remote = remote_rows(fitted)
-    return {name: rows & (remote[name] < FOREIGN) for name, rows in precise.items()}
-
-
-def _unguarded(result: Result, begun: _Begun, sites: list[str]) -> Rows:
-    """The rows that only the fit itself shows to need trust."""
-    spread = Spread.of_guide(result.own)
-    if spread is None or result.ending is Ending.INTERRUPTED:
-        return {}
-    lost = _abandoned(result, spread, sites)
-    if lost and begun.start is not None:
-        lost = witnessed(begun.fitted, begun.start.minima, lost)
-    if result.ending is not Ending.SETTLED:
-        return lost
-    if begun.spread is None:
-        return _united(lost, weakly_held(result.own, spread, sites))
-    # The start is a mode, whose noise is narrower than the fit's.
-    has_discounted = spread.root.ndim == 2 and any(result.rows[name].discounted.any() for name in sites)
-    return _united(lost, _precise(result.own, spread, sites) if has_discounted else {})
-
-
-def _abandoned(result: Result, spread: Spread, sites: list[str]) -> Rows:
-    has_discounted = any(result.rows[name].discounted.any() for name in sites)
-    return _united(abandoned(result.own, spread, sites)) if has_discounted else {}
-
-
-def doubts(result: Result, pilot: Result) -> list[Finding]:
-    """What may be wrong with a robust fit that has not failed. The ``pilot`` made the search."""
+def doubts(result: Result) -> list[Finding]:
+    """What may be wrong with a robust fit that has not failed."""
     problem = result.problem
     sites = robust_sites(problem.stepper.program.model, problem.objective)
     if not sites or result.verdict.status in ("stalled", "diverged") or result.ending is Ending.INTERRUPTED:
         return []
-    found = [*breakdown(result, pilot.problem.objective), *censored_by_hand(problem)]
+    found = [
+        *(doubt_of(result.power_curve) if result.power_curve else breakdown(result)),
+        *censored_by_hand(problem),
+        *exact_fit(result),
+    ]
     return [*_given_up(result, sites), *found, *wild_rows(result)] if can_probe(problem) else found
 
 
-def _given_up(result: Result, sites: list[str]) -> Iterator[Finding]:
-    spread = Spread.of_guide(result.own)
-    for name, rows in () if spread is None else _abandoned(result, spread, sites).items():
-        yield VaguePrior(
-            f"The fit ignores {result.rows_text(name, rows)} of {name!r}, though no other rows contradict "
-            "them: their latents went back to a wide prior, where a robust loss is flat. Tighten that "
-            'prior, or use fit with a β- or γ-loss of weight "auto", which keeps such rows.'
-        )
-
-
-def defended(problem: Problem, solve: Solve) -> Result:
-    """``solve(problem)``, with what a loss that is flat far from the data needs."""
-    model, objective = problem.stepper.program.model, problem.objective
-    robust = robust_sites(model, objective)
-    sites = [name for name in objective.defended_sites(model.layout) if name in robust]
-    if not sites or not can_probe(problem) or replication(problem.data) is not None:
-        result = solve(problem)
-        return from_the_plain_fit(result, problem, solve) if robust else result
-    begun, trusted = _with_rules(_Begun.of(problem), sites)
-    result = solve(begun.problem(trusted))
-    if more := _unguarded(result, begun, sites):
-        trusted = _united(trusted, more)
-        result = solve(begun.again(trusted=trusted).problem(trusted).changed(checkpoint=None))
-    result = from_the_plain_fit(result, problem, solve)
-    return result.adding(*exact_fit(result))
+def _given_up(result: Result, robust: list[str]) -> Iterator[Finding]:
+    fitted = result.own
+    sites = [k for k in robust if hasattr(fitted.losses[k], "power") and result.rows[k].discounted.any()]
+    if not sites or (spread := Spread.of_guide(fitted)) is None:
+        return
+    surprises = Surprises(fitted.energy, sites, Settled(fitted.energy, *spread, [], result.nest))
+    for name in sites:
+        limit, mean = most_by_chance(fitted.energy, name), surprises.mean[name]
+        is_explained = surprises.predictive[name] < np.minimum(limit, _EXPLAINED * (mean - limit))
+        if (rows := result.rows[name].discounted & is_explained).any():
+            yield VaguePrior(
+                f"The fit ignores {result.rows_text(name, rows)} of {name!r}, though no other rows "
+                "contradict them: their latents went back to a wide prior, where a robust loss is flat. "
+                "Tighten that "
+                'prior, or use fit with a β- or γ-loss of weight "auto", which keeps such rows.'
+            )

@@ -25,20 +25,13 @@ def can_probe(problem: Problem) -> bool:
     layout = problem.stepper.program.model.whole.layout
     has_all_rows = problem.stream is None and not layout.plates and not layout.joins_rows
     is_plain = not problem.request.stock_loss and not problem.objective.couples_rows
-    return has_all_rows and is_plain and layout.size > 0 and layout.rows <= _MOST_ROWS
+    is_affordable = layout.rows <= _MOST_ROWS or not problem.stepper.layout.plates
+    return has_all_rows and is_plain and layout.size > 0 and is_affordable
 
 
 def rows_at(fitted: Fitted, points: np.ndarray) -> Probed:
     rows = fitted.energy.at(points, lambda found: {name: own[:2] for name, own in found.rows.items()})
     return Probed(*({name: own[part] for name, own in rows.items()} for part in (0, 1)))
-
-
-def prior_at(fitted: Fitted, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The log-prior and its gradient."""
-    energy = fitted.energy
-    term = np.arange(len(energy.sites)) >= len(fitted.losses)
-    parts, gradients = energy.at(points, lambda found: (found.parts, found.gradient), term)
-    return -parts[:, -1], -gradients
 
 
 class Spread(NamedTuple):

@@ -15,6 +15,7 @@ from numpyro_gvi.errors import attempt
 from numpyro_gvi.foundation.compiling import recalled, remembered
 from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.foundation.steering import ON_HOST, Steering, steering_for
+from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.model import BoundModel
@@ -23,7 +24,7 @@ from numpyro_gvi.tracing.program import Params
 # One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
 _NUMBERS_IN_A_CALL = 2**16
 _FEWEST_LANES, _MOST_LANES = 8, 32
-# Where JAX has no second derivative, gradients are taken this share of a vector apart.
+# Without second derivatives, gradients are taken this share of a vector apart.
 _DIFFERENCE = 0.05
 
 
@@ -42,13 +43,11 @@ class Energy:
     ----------
     lanes
         The points that one call evaluates.
-    secant
-        If above 0, curvature is the change of the gradient over this share of each vector.
     """
 
-    def __init__(self, model: BoundModel, inputs: Numbers, steering: Steering, secant: float = 0.0) -> None:
+    def __init__(self, model: BoundModel, inputs: Numbers, steering: Steering) -> None:
         self.model, self.layout, self.inputs, self.steering = model, model.layout, inputs, steering
-        self.secant, self.dtype = secant, jnp.result_type(float)
+        self.dtype = jnp.result_type(float)
         self.sites = [
             *inputs.objective.losses(self.layout),
             *self.layout.latents,
@@ -57,6 +56,7 @@ class Energy:
         self.whole = np.ones(len(self.sites), self.dtype)
         affordable = 2 ** round(np.log2(_NUMBERS_IN_A_CALL / (self.layout.rows + self.layout.size)))
         self.lanes = int(np.clip(affordable, _FEWEST_LANES, _MOST_LANES))
+        self._vectors = min(self.lanes, self.layout.size)
         self._evaluate, self._expand = evaluate.for_a_loop(), expand.for_a_loop()
         # A Python float and an array of one would each get a program.
         own = jax.tree.map(self._canonical, (inputs.objective, inputs.log_units, inputs.strength))
@@ -84,16 +84,14 @@ class Energy:
             for name in objective.automatic_sites(layout)
         }
         strength = steering.xp.maximum(objective.divergence.strength(LAST_STEP), 1e-6) * share
-        ruled = (
-            {} if layout.plates else {k: layout.observed[k].shape for k in objective.defended_sites(layout)}
-        )
+        ruled = [] if layout.plates else [layout.observed[name] for name in objective.defended_sites(layout)]
         objective = objective.replace(divergence=KL(), rules=objective.rules.in_full(ruled))
         own = params if model.has_variables else {}
         return cls(model, Numbers(objective, on_device(data), on_device(own), units, strength), steering)
 
     def changed(self, **inputs: Any) -> Self:
         """With other numbers among the `Numbers`."""
-        return type(self)(self.model, self.inputs._replace(**inputs), self.steering, self.secant)
+        return type(self)(self.model, self.inputs._replace(**inputs), self.steering)
 
     def following(self, centre: np.ndarray, points: np.ndarray) -> tuple[Self, float]:
         """With the sites' mean units at the points and the rows' offsets at the centre; and their change."""
@@ -106,9 +104,17 @@ class Energy:
         drift = max(np.mean(np.abs(later[name] - own)) for name, own in self.inputs.log_units.items())
         return self.changed(log_units=later), float(drift)
 
-    def by_secants(self) -> Self:
-        """With the mean curvature along each vector, which a loss with kinks has too."""
-        return type(self)(self.model, self.inputs, self.steering, 1.0)
+    def with_rules(self, **rules: dict[str, Any]) -> Self:
+        return self.changed(objective=self.objective.with_rules(**rules))
+
+    def with_power(self, sites: list[str], power: Any) -> Self:
+        return self.changed(objective=self.objective.with_power(self.layout, sites, power))
+
+    def log_loss(self, weights: dict[str, Any]) -> Self:
+        """With the log-loss at every site, and these weights for the rows of some."""
+        plain = self.objective.without_rules().replace(default=LogLoss(), by_site={})
+        objective = plain.with_rules(blur=self.objective.rules.blur, batch_weights=weights)
+        return self.changed(objective=objective, log_units={})
 
     @property
     def objective(self) -> Objective:
@@ -159,8 +165,10 @@ class Energy:
 
     @cached_property
     def _has_curvature(self) -> bool:
-        """An ODE's solver has no forward mode, and some special functions have no second derivative."""
-        points = np.zeros((self.lanes, self.layout.size), self.dtype)
+        """An ODE's solver has no forward mode. A robust loss's takes longer to compile than it saves."""
+        if self.objective.redescends(self.layout) or not self.model.has_forward_mode:
+            return False
+        points = np.zeros((self._vectors, self.layout.size), self.dtype)
         look = expand.prepare if self.steering is ON_HOST else expand
 
         def try_it() -> bool:
@@ -173,16 +181,22 @@ class Energy:
     def expansion(self, point: Any, vectors: Any, term: Any = None, scored: bool = False) -> Expansion:
         """The gradient, and the Hessian times each row of ``vectors``. Those should be about an sd long."""
         xp, point = self.steering.xp, self._floats(point)
-        if self.secant or not self._has_curvature:
-            step, count = self.secant or _DIFFERENCE, len(vectors)
+        if not self._has_curvature:
+            step, count = _DIFFERENCE, len(vectors)
             points = point + xp.concatenate([step * vectors, -step * vectors, 0 * vectors[:1]])
-            gradients, units = self.at(points, lambda found: (found.gradient, found.log_units), term)
-            products = (gradients[:count] - gradients[count:-1]) / (2 * step)
-            return Expansion(gradients[-1], products, products[:, :0], {k: v[-1] for k, v in units.items()})
+
+            def read(found: Evaluation) -> Any:
+                rows = [own.losses.reshape(len(found.parts), -1) for own in found.rows.values() if scored]
+                return found.gradient, xp.hstack([found.parts[:, :0], *rows]), found.log_units
+
+            gradients, losses, units = self.at(points, read, term)
+            products, scores = ((own[:count] - own[count:-1]) / (2 * step) for own in (gradients, losses))
+            scores = scores / self.inputs.strength
+            return Expansion(gradients[-1], products, scores, {k: v[-1] for k, v in units.items()})
         weights = self.whole if term is None else self._floats(term)
         if self.steering is not ON_HOST:
             return self._expand(*self._fixed, point, weights, self._floats(vectors))
-        blocks = np.zeros((-(-len(vectors) // self.lanes), self.lanes, len(point)), self.dtype)
+        blocks = np.zeros((-(-len(vectors) // self._vectors), self._vectors, len(point)), self.dtype)
         blocks.reshape(-1, len(point))[: len(vectors)] = vectors
         found = [self._expand(*self._fixed, point, weights, block) for block in blocks]
         products = np.concatenate([each.products for each in found])[: len(vectors)]

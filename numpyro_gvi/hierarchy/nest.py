@@ -121,7 +121,7 @@ def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
 @np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
 def _settled(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool) -> Nest | None:
     guess = root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0)
-    unit = guess if energy.secant else own_sds(energy, loc, guess)
+    unit = own_sds(energy, loc, guess)
     if (
         not np.isfinite(unit).all()
         or (pattern := partition(energy, loc, root, unit)) is None

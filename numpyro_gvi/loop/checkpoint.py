@@ -30,7 +30,7 @@ def holds_steps(problem: Problem) -> bool:
 
 
 def _identity(problem: Problem) -> dict[str, Any]:
-    objective, key = problem.objective, problem.request.rng_key
+    objective, key = problem.request.named_by or problem.objective, problem.request.rng_key
     arrays = [*local_parts(problem.data), *jax.tree.leaves(objective)]
     return {
         "loss or divergence": f"{objective.loss_text}, {objective.divergence!r}",
@@ -46,7 +46,11 @@ def _refuse_another_fit(problem: Problem, saved: dict[str, Any], began_alike: bo
     theirs["loss or divergence"] = re.sub(
         r"=([^=]+) \* 'auto'\)", r"='auto') times \1", theirs["loss or divergence"]
     )
-    changed = [what for what, value in _identity(problem).items() if theirs[what] != value]
+    ours = _identity(problem)
+    # Their hash also covered the rules that they found for the rows, which are others now.
+    if saved.get("version", 1) < 3 and jax.tree.leaves(problem.objective.rules) and began_alike:
+        theirs["data set"] = ours["data set"]
+    changed = [what for what, value in ours.items() if theirs[what] != value]
     if changed or not began_alike:
         raise GVIError(
             f"The checkpoint {os.fspath(problem.request.checkpoint or '')!r} is of a fit with another "
@@ -78,7 +82,8 @@ class Checkpoint:
         self._problem, self._identity = problem, _identity(problem)
         self._first, self._due, self._has_warned = first, 0.0, False
         # No text identifies a function from one process to the next, but its first steps do.
-        self._step = lambda state: update(problem.stepper, state, problem.objective, problem.data, True)
+        objective = problem.objective
+        self._step = lambda state, own=objective: update(problem.stepper, state, own, problem.data, True)
         later, before = self._step(first)
         self._first_losses = [float(before), float(self._step(later)[1])]
 
@@ -96,14 +101,19 @@ class Checkpoint:
         )
         _refuse_another_fit(self._problem, saved, began_alike)
         state = saved["state"].like(self._first, "The checkpoint")
-        return jax.device_put(state), Course.from_dict(saved["course"])
+        theirs = Course.from_dict(saved["course"])
+        # Versions 1 and 2 may have ended at another power, or under other rules.
+        is_stale = saved.get("version", 1) < 3 and theirs.converged and self._problem.request.named_by
+        return jax.device_put(state), course if is_stale else theirs
 
     def _goes_on(self, saved: dict[str, Any]) -> bool:
         """Whether the objective at the saved state is among the last that the file recorded."""
         state, recent = saved["state"].like(self._first, "The checkpoint"), saved["course"]["losses"][-ROUND:]
+        objectives = self._problem.objective, self._problem.request.named_by
+        values = np.array([self._step(state, own)[1] for own in objectives if own is not None])
         if not len(recent):
-            return bool(np.isclose(self._step(state)[1], saved["first_losses"][0], 1e-4, 1e-4))
-        return bool(abs(self._step(state)[1] - np.median(recent)) <= np.ptp(recent))
+            return bool(np.isclose(values, saved["first_losses"][0], 1e-4, 1e-4).any())
+        return bool(np.any(abs(values - np.median(recent)) <= np.ptp(recent)))
 
     def write(self, state: SVIState, course: Course) -> None:
         began = time.perf_counter()

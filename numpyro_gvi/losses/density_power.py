@@ -14,7 +14,6 @@ from numpyro_gvi.foundation.numerics import box_cox, log_mean_exp, stored
 from numpyro_gvi.foundation.pytree import number
 from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
 from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
-from numpyro_gvi.losses.integrals.scalar_forms import standard_normal
 from numpyro_gvi.losses.loss import Loss, RowLosses, only_fit_chooses
 from numpyro_gvi.losses.survival import hurdle_parts, is_flagged, with_limits
 from numpyro_gvi.tracing.observations import Observation
@@ -108,8 +107,8 @@ class DensityPowerLoss(Loss):
     ) -> RowLosses:
         """The parts are scored apart. Together, rare amounts would all be discounted."""
         rows, is_zero = self._of_rows(amounts, rng_key, log_unit), zeros.value == 1
-        # The unit is the amounts'. A label has none, so it gets back that of logs with an sd of 1.
-        labels = self._of_rows(zeros, rng_key, log_unit - self._log_row_unit(standard_normal(self.power)))
+        # The unit is the amounts'. A label has none.
+        labels = self._of_rows(zeros, rng_key, 0.0)
         least = jnp.minimum(
             labels.log_relative_weights, jnp.where(is_zero, jnp.inf, rows.log_relative_weights)
         )

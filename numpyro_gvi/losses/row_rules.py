@@ -10,6 +10,7 @@ from jax import Array
 
 from numpyro_gvi.foundation.pytree import Node
 from numpyro_gvi.losses.loss import Loss, RowLosses
+from numpyro_gvi.tracing.layout import Observed
 from numpyro_gvi.tracing.observations import Observation
 
 #: A row whose weight is below this, against 1 for a typical row, counts as discounted.
@@ -22,29 +23,32 @@ class RowRules(Node):
     def __init__(self) -> None:
         #: The log of each row's unit over the site's. Where a site has none, they follow the guide's centre.
         self.offsets: dict[str, Any] = {}
-        #: The rows that too few others could check. They get the log-loss.
+        #: The log-loss's share in each row's loss. It is above 0 where too few other rows could check it.
         self.trusted: dict[str, Any] = {}
         #: Weights that fall from 1 to 0 as a row's covariates become unusual.
         self.ordinary: dict[str, Any] = {}
-        #: Added to data that the model fits exactly, so that their scale has somewhere to settle.
+        #: Added to the observed values: to those that the model fits exactly, so that their scale can settle.
         self.blur: dict[str, Any] = {}
         #: The start's weights for a log-loss. These alone are for the rows of one minibatch.
         self.batch_weights: dict[str, Any] = {}
 
-    def in_full(self, shapes: dict[str, tuple[int, ...]]) -> "RowRules":
+    def in_full(self, sites: list[Observed]) -> "RowRules":
         """Every rule but `offsets` at each of these sites, so that one program serves whichever apply."""
-        idle = {"trusted": False, "ordinary": 1.0, "blur": 0.0}
-        rules = {
-            rule: {name: np.full(shape, value) for name, shape in shapes.items()} | getattr(self, rule)
-            for rule, value in idle.items()
-        }
-        return self.replace(offsets={}, **rules)
+        trusted, ordinary = ({site.name: np.full(site.shape, idle) for site in sites} for idle in (0.0, 1.0))
+        blur = {site.name: np.zeros(site.shape + site.event_shape) for site in sites}
+        return self.replace(
+            offsets={},
+            trusted=trusted | self.trusted,
+            ordinary=ordinary | self.ordinary,
+            blur=blur | self.blur,
+        )
 
     def blurred(self, site: Observation) -> Observation:
-        is_blurred = (
-            site.name in self.blur and not site.distribution.event_shape and site.value.dtype.kind == "f"
-        )
-        return replace(site, value=site.value + _cut(self.blur, site)) if is_blurred else site
+        if site.name not in self.blur or site.value.dtype.kind == "b":
+            return site
+        # It has an entry for each value, where the other rules have one for each row.
+        added = self.blur[site.name] if site.distribution.event_shape else _cut(self.blur, site)
+        return replace(site, value=site.value + jnp.asarray(added).astype(site.value.dtype))
 
     def evaluate(
         self, name: str, loss: Loss, site: Observation, rng_key: Array, log_unit: Any
@@ -64,9 +68,12 @@ class RowRules(Node):
             log_weights += jnp.log(own(self.ordinary))
         if name in self.trusted:
             # Calibration raises a robust loss's weight towards the log-loss's, which is right as it is.
-            plain = -jnp.minimum(loss.row_weights(site), 1.0) * site.only(own(self.trusted)).log_prob()
-            values = jnp.where(own(self.trusted), plain, values)
-            log_weights = jnp.where(own(self.trusted), 0.0, log_weights)
+            share = own(self.trusted).astype(values.dtype)
+            plain = -jnp.minimum(loss.row_weights(site), 1.0) * site.only(share > 0).log_prob()
+            values = jnp.where(share > 0, values + share * (plain - values), values)
+            log_weights = jnp.where(
+                share > 0, jnp.log(share + (1 - share) * jnp.exp(log_weights)), log_weights
+            )
         return site, rows._replace(values=values, log_relative_weights=log_weights)
 
 

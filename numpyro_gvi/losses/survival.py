@@ -59,9 +59,9 @@ class _FreeOfUnits(Censored):
     def log_prob(self, value: Any) -> Array:
         return super().log_prob(value) + self.log_step(value)
 
-    def between(self) -> Route:
+    def _inner_route(self) -> Route:
         (ends, log_factor), window = self._scale(), (self.low, self.high)
-        own = window_route(self.base_dist, ends, window, self.batch_shape) if ends else super().between()
+        own = window_route(self.base_dist, ends, window, self.batch_shape) if ends else super()._inner_route()
         return Route(own.name, lambda power, key: own.log_integral(power, key) + power * log_factor)
 
 

@@ -44,6 +44,8 @@ class Request:
     #: What the search found that led to `init_state`, in a refit.
     start: Any = None
     checkpoint: PathLike | None = None
+    #: The objective by which the checkpoint knows this fit, if that has since chosen a power or rules.
+    named_by: Objective | None = None
     progress_bar: bool = False
     #: Whether to skip a step that is not finite, and go on.
     persist: bool = False

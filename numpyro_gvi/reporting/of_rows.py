@@ -4,18 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numpyro_gvi.defences.covariates import decisive_rows, remote_rows
+from numpyro_gvi.defences.covariates import decisive_rows, remote_rows, rows_disagree
 from numpyro_gvi.defences.probing import can_probe
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.start.leverage import UNUSUAL
 
 # In robust sds: where covariates are worth a word, and where their rows are a few that stand apart.
 _NOTABLE, _APART = 3.0, 4.0
+# A row is listed if the log-loss has this share of it.
+_MOSTLY = 0.6
 
 
 def _of_covariates(result: Result) -> Iterator[str]:
-    start, guarded = result.problem.request.start, result.problem.objective.rules.ordinary
+    start = result.problem.request.start
     survey = None if start is None else start.survey
+    guarded = result.problem.objective.rules.ordinary if survey and rows_disagree(survey) else {}
     may_decide = survey is None or bool(survey.furthest > _APART)
     if not may_decide and not any(rows.discounted.any() for rows in result.rows.values()):
         return
@@ -25,8 +28,8 @@ def _of_covariates(result: Result) -> Iterator[str]:
         unusual = discounted & (own > (UNUSUAL if name in guarded else _NOTABLE))
         if name in guarded:
             yield (
-                f"The rows of {name} with unusual covariates disagree with the others, so each lost weight "
-                "for its covariates alone."
+                f"The rows of {name} with unusual covariates disagree with the others, so the surprising "
+                "ones among them lost their weight."
             )
         if unusual.any():
             others = discounted & ~unusual
@@ -42,11 +45,14 @@ def _of_covariates(result: Result) -> Iterator[str]:
 
 def rows_paragraphs(result: Result) -> Iterator[str]:
     problem = result.problem
-    for name, trusted in problem.objective.rules.trusted.items():
-        yield (
-            f"Unchecked rows of {name} ({np.sum(trusted):,}): {result.rows_text(name, np.asarray(trusted))}. "
-            "Too few other rows could check them, so they keep their full say."
-        )
+    for name, share in problem.objective.rules.trusted.items():
+        if (rows := np.asarray(share) > _MOSTLY).any():
+            yield (
+                f"Unchecked rows of {name} ({rows.sum():,}): {result.rows_text(name, rows)}. Too few other "
+                "rows could check them, so they keep nearly their full say."
+            )
+    for name in getattr(problem.stepper.program.model, "mended_sites", ()):
+        yield f"Where an outlier of {name} enters other rows, its own prediction stands in for it."
     has_ended_well = result.verdict.status not in ("stalled", "diverged")
     if has_ended_well and problem.objective.defended_sites(problem.stepper.layout) and can_probe(problem):
         yield from _of_covariates(result)

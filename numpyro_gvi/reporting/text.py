@@ -69,7 +69,9 @@ def groups_text(name: str, weights: np.ndarray, labels: np.ndarray) -> str:
 
 def choices_text(result: Result) -> list[str]:
     said = []
-    if curve := result.power_curve:
+    if (curve := result.power_curve) and not len(curve.powers):
+        said.append(f"The power {curve.chosen:g} is the default, as these data cannot choose one.")
+    elif curve:
         among = ", ".join(f"{power:g}" for power in curve.powers)
         said.append(f"The power {curve.chosen:g} was chosen from {among}, for the least estimated error.")
     if result.calibration:

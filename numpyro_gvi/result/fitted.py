@@ -16,6 +16,8 @@ from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.guides.laplace import widened
 from numpyro_gvi.guides.nested import safe_batch
+from numpyro_gvi.losses.density_power import DensityPowerLoss
+from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.loss import Loss, RowLosses
 from numpyro_gvi.objective import Objective, Setting
 from numpyro_gvi.pair.view import Pair
@@ -56,7 +58,12 @@ class Fitted:
     @cached_property
     def energy(self) -> Energy:
         setting = jax.device_get(self.setting.log_units)
-        return Energy.of(self.program.model, self.objective, self.data, self.model_params, setting)
+        energy = Energy.of(self.program.model, self.objective, self.data, self.model_params, setting)
+        robust = [name for name, loss in self.losses.items() if loss.redescends]
+        # At a power of 0 the log-loss's program serves, which the search compiled and which is faster.
+        if robust and all(_is_bayes(loss) for loss in self.losses.values()):
+            return energy.log_loss({name: np.ones(self.layout.observed[name].shape) for name in robust})
+        return energy
 
     @property
     def model_params(self) -> Params:
@@ -182,6 +189,11 @@ class Fitted:
         """``fn`` of the noise of each of ``count`` draws from the guide: stacked, or their mean."""
         noise = self.noise(rng_key, count, paired=paired)
         return self.in_batches(lambda own: fn(Noise(own[0], own[1], {})), noise[:2], mean)
+
+
+def _is_bayes(loss: Loss) -> bool:
+    is_plain = type(loss) is LogLoss or (isinstance(loss, DensityPowerLoss) and loss.power == 0)
+    return bool(is_plain and np.all(loss.weight == 1))
 
 
 def in_batches(

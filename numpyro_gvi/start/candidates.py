@@ -7,13 +7,17 @@ import jax
 import numpy as np
 
 from numpyro_gvi.energy.energy import total
-from numpyro_gvi.start.landscape import RANDOM_STARTS, Landscape
+from numpyro_gvi.start.landscape import MOST_FOR_MANY_STARTS, RANDOM_STARTS, Landscape
 from numpyro_gvi.start.newton import Minimum, at_rest, minimise
 
-MOST_FOR_MANY_STARTS = 30
 REWEIGHTINGS = 3
 # The log-loss is minimised from the typical point and from the best scattered ones, so many in all.
 _PLAIN_STARTS = 6
+# Two fits are alike if they agree, for this share of the rows, on which half those are in.
+_ALIKE = 0.7
+# Newton's iterations for a random subset and for its likelier half. Only the best few are then finished, as
+# in Rousseeuw and Van Driessen (2006), Computing LTS regression for large data sets.
+_FOR_A_SUBSET, _FOR_ITS_HALF, _FINISHED = 10, 3, 8
 
 
 class Weighting(IntEnum):
@@ -33,11 +37,29 @@ class Candidates(NamedTuple):
     points: Any
     #: For the fits to half of the rows, that half's log-loss; infinite for the others.
     trimmed: Any = None
+    #: For each, a root of its covariance, if it is a fit.
+    bases: Any = None
 
 
 def soft_weights(surprise: Any) -> Any:
     """Those of a Student's t with two degrees of freedom."""
     return 1 / (1 + surprise)
+
+
+def unlike_best(landscape: Landscape, points: Any, energies: Any, count: int) -> Any:
+    """The best trimmed fit, and then the best of those that suit other rows than the ones before."""
+    xp, plain = landscape.xp, landscape.log_loss(jax.tree.map(landscape.xp.ones_like, landscape.counts))
+    rows = landscape.at(plain, points).rows
+    densities = xp.hstack([rows[name].log_densities.reshape(len(points), -1) for name in landscape.robust])
+    sample = xp.nan_to_num(densities[:, :: 1 + densities.shape[1] // 256], nan=-np.inf)
+    suits, chosen = sample >= xp.median(sample, 1, keepdims=True), []
+    ranks = xp.where(xp.isfinite(energies), xp.argsort(xp.argsort(energies)), 9 * len(points))
+    for _ in range(count):
+        chosen.append(xp.argmin(ranks))
+        is_alike = xp.mean(suits == suits[chosen[-1]], 1) > _ALIKE
+        ranks += len(points) * (is_alike & (ranks < len(points)))
+        ranks += 2 * len(points) * (np.arange(len(points)) == chosen[-1])
+    return xp.stack(chosen)
 
 
 def _best_plain_fit(landscape: Landscape) -> Minimum:
@@ -59,40 +81,42 @@ def _best_plain_fit(landscape: Landscape) -> Minimum:
 def _weighted_fits(landscape: Landscape) -> Candidates:
     xp, steering, ordinary = landscape.xp, landscape.steering, landscape.ordinary
 
-    def fit(start: Minimum, weights: dict[str, Any]) -> Minimum:
-        return minimise(landscape.surface(landscape.log_loss(weights)), start)
+    def fit(start: Minimum, weights: dict[str, Any], iterations: int = 40) -> Minimum:
+        return minimise(
+            landscape.surface(landscape.log_loss(weights)), start, min(iterations, landscape.patience)
+        )
 
-    def reweighted(start: Minimum, weigh: Any) -> Minimum:
+    def reweighted(start: Minimum, weigh: Any, rounds: int = REWEIGHTINGS, iterations: int = 40) -> Minimum:
         def refit(carry: tuple[Minimum, Any]) -> tuple[Minimum, Any]:
-            surprises = landscape.surprises(carry[0].point)
-            return fit(carry[0], {name: weigh(name, own) for name, own in surprises.items()}), carry[1] + 1
+            weights = {name: weigh(name, own) for name, own in landscape.surprises(carry[0].point).items()}
+            return fit(carry[0], weights, iterations), carry[1] + 1
 
-        return steering.while_loop(lambda carry: carry[1] < REWEIGHTINGS, refit, (start, 0))[0]
+        return steering.while_loop(lambda carry: carry[1] < rounds, refit, (start, 0))[0]
 
-    def trimmed(start: Minimum) -> Minimum:
-        return reweighted(start, lambda _, surprise: 1.0 * (surprise == 0))
+    def trimmed(start: Minimum, *effort: int) -> Minimum:
+        return reweighted(start, lambda _, surprise: 1.0 * (surprise == 0), *effort)
 
-    def from_subset(chance: dict[str, Any]) -> tuple[Any, Any]:
+    def from_subset(chance: dict[str, Any]) -> Minimum:
         few = {name: 1.0 * (own == 0) for name, own in landscape.surprises(typical, chance).items()}
-        found = trimmed(fit(at_rest(typical, {}), few))
-        return found.point, found.energy
+        return trimmed(fit(at_rest(typical, {}), few, _FOR_A_SUBSET), 1, _FOR_ITS_HALF)
 
     plain, typical = _best_plain_fit(landscape), landscape.look.typical[landscape.free]
     guarded = fit(plain, ordinary)
     soft = reweighted(guarded, lambda name, surprise: soft_weights(surprise) * ordinary[name])
-    halved = trimmed(plain)
-    points, energies = (
-        xp.stack([own.point for own in (plain, guarded, soft, halved)]),
-        xp.append(np.full(3, np.inf), halved.energy),
-    )
+    fits = jax.tree.map(lambda *parts: xp.stack(parts), plain, guarded, soft, trimmed(plain))
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
         random = np.random.default_rng(0)
         chances = {
             name: random.random((RANDOM_STARTS, *own.shape), np.float32) for name, own in ordinary.items()
         }
-        more = steering.map(from_subset, chances)
-        points, energies = xp.vstack([points, more[0]]), xp.append(energies, more[1])
-    return Candidates(points, total(energies[:, None]))
+        rough = steering.map(from_subset, chances)
+        best = unlike_best(landscape, rough.point, total(rough.energy[:, None]), _FINISHED)
+        more = steering.map(
+            lambda own: trimmed(own, REWEIGHTINGS - 1), jax.tree.map(lambda x: x[best], rough)
+        )
+        fits = jax.tree.map(lambda *parts: xp.concatenate(parts), fits, more)
+    energies = xp.where(np.arange(len(fits.point)) < Weighting.TRIMMED, np.inf, fits.energy)
+    return Candidates(fits.point, total(energies[:, None]), fits.basis)
 
 
 def candidates(landscape: Landscape) -> Candidates:

@@ -26,7 +26,7 @@ from numpyro_gvi.start import dispersal
 from numpyro_gvi.start.landscape import Landscape, has_free_latents
 from numpyro_gvi.start.search import Start, find_start
 from numpyro_gvi.step.placement import Placement, Reached, first_state, start_log_sd
-from numpyro_gvi.step.stepper import RESERVED, Stepper, tracker_of, with_tracker
+from numpyro_gvi.step.stepper import RESERVED, Stepper
 from numpyro_gvi.supply.thinning import thinned
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.program import Params, Program
@@ -35,22 +35,24 @@ from numpyro_gvi.tracing.program import Params, Program
 _FEWEST_STEPS = 1024
 
 
-def begin(problem: Problem) -> tuple[Problem, Reached]:
-    """The first state, and the problem with the start that a search found."""
+def begin(problem: Problem, is_searched: bool = False) -> tuple[Problem, Reached]:
+    """The first state, and the problem with its start. If it ``is_searched``, it has that already."""
     request, stepper, objective, data = problem.request, problem.stepper, problem.objective, problem.data
     if isinstance(request.init_state, Leaves):
         return problem, _restored(request.init_state, stepper, objective, data)
     if request.init_state is not None:
         start_log_sd(request.init_state)
         return problem, request.init_state
+    start = request.start if is_searched else None
     if goes_by_curvature(problem):
-        start: Any = find_start(_to_search(stepper.program, objective, data, {})[0], is_rough=True)
+        start = start or find_start(to_search(stepper.program, objective, data, {})[0], is_rough=True)
         if np.isfinite(start.loc).all() and np.isfinite(start.root).all():
             energy = Energy.of(stepper.program.model.whole, objective, data, {})
             energy = energy.following(start.loc, start.loc[None])[0] if energy.inputs.log_units else energy
             return problem.changed(start=start), placement_of(energy, start.loc, start.root)
+    search = request.start if is_searched else _searches(problem)
     state, start = initial_state(
-        stepper, objective, data, request.rng_key, request.init_params, search=_searches(problem)
+        stepper, objective, data, request.rng_key, request.init_params, search=search
     )
     return problem.changed(start=start), state
 
@@ -97,7 +99,7 @@ def _searches(problem: Problem) -> bool:
     return not as_in_svi or problem.objective.redescends(problem.stepper.layout)
 
 
-def _to_search(program: Program, objective: Objective, data: Data, params: Params) -> tuple[Landscape, Any]:
+def to_search(program: Program, objective: Objective, data: Data, params: Params) -> tuple[Landscape, Any]:
     """The landscape, and the guide's own centre if that is a candidate."""
     has_own = not isinstance(program.guide, DefaultGuide) and objective.redescends(program.layout)
     own = _centre(program, data, params) if has_own or dispersal.component_count(program) else None
@@ -123,15 +125,17 @@ def _restored(saved: Leaves, stepper: Stepper, objective: Objective, data: Data)
 
 
 def initial_state(
-    stepper: Stepper, objective: Objective, data: Data, rng_key: Array, given: Params | None, *, search: bool
+    stepper: Stepper, objective: Objective, data: Data, rng_key: Array, given: Params | None, *, search: Any
 ) -> tuple[SVIState, Start | None]:
-    """The state, and what the search for a start found, if there was one."""
+    """The state, and what a search found. ``search`` says whether to make one, or is its `Start`."""
     program = stepper.program
     given = _checked(program, given or {})
     params, mutable = program.initial_values(data, rng_key, given)
     start, mixes = None, dispersal.component_count(program) > 0
-    if search and _can_search(program, given):
-        landscape, own = _to_search(program, objective, data, params | mutable)
+    if isinstance(search, Start):
+        start = search
+    elif search and _can_search(program, given):
+        landscape, own = to_search(program, objective, data, params | mutable)
         if mixes:
             start = dispersal.search_widely(
                 partial(find_start, landscape), program, data, params | mutable, own
@@ -250,11 +254,3 @@ def _check_finite(stepper: Stepper, state: SVIState, objective: Objective, data:
                 "Gamma's, and a Cauchy prior has no moments. Use KL() or Renyi(0.5) there, as PerSite can, "
                 "or change that prior; if the guide is only too wide, lower its init_scale."
             )
-
-
-@sized_jit(0, passes=1)
-def with_new_units(stepper: Stepper, state: SVIState, objective: Objective, data: Data) -> SVIState:
-    """The state with the units of these losses, which it will follow as at the start of a fit."""
-    units = objective.centre_units(stepper.program, data, stepper.setting(state).params)
-    tracker = tracker_of(state)
-    return with_tracker(state, step=0 * tracker.step, log_units=units, followed=units)

@@ -13,7 +13,6 @@ from numpyro_gvi.energy.programs import Evaluation
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.losses.density_power import DensityPowerLoss
-from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.start.leverage import ordinariness, remoteness
 from numpyro_gvi.start.newton import Surface
@@ -32,8 +31,8 @@ _FIRMER_BY, _FIRM = 0.25, 0.5
 
 #: Fits to a few rows at random, or draws from the prior, from which a robust loss is minimised.
 RANDOM_STARTS = 32
-#: The most coordinates for which a dense Hessian is taken.
-MOST_FOR_NEWTON = 300
+#: The most coordinates for which those are tried, and for which a dense Hessian is taken.
+MOST_FOR_MANY_STARTS, MOST_FOR_NEWTON = 30, 300
 
 
 def firmer_power(power: Any) -> Any:
@@ -145,6 +144,11 @@ class Landscape:
         }
 
     @property
+    def patience(self) -> int:
+        """Newton's iterations from a point that is a fit. A hierarchy's joint mode is only a start."""
+        return 6 if self.layout.is_hierarchical and self.layout.size > MOST_FOR_MANY_STARTS else 40
+
+    @property
     def powered(self) -> list[str]:
         losses = self.objective.losses(self.layout)
         return [name for name in self.robust if isinstance(losses[name], DensityPowerLoss)]
@@ -183,9 +187,7 @@ class Landscape:
             k: own * counts[k].sum() / self.xp.maximum((own * counts[k]).sum(), least)
             for k, own in weights.items()
         }
-        plain = self.energy.objective.without_rules().replace(default=LogLoss(), by_site={})
-        objective = plain.with_rules(blur=self.energy.objective.rules.blur, batch_weights=scaled)
-        return self.energy.changed(objective=objective, log_units={})
+        return self.energy.log_loss(scaled)
 
     def scatter(self) -> Any:
         """Points about the typical one: itself, and then at distances from 1 to the prior's own sd."""

@@ -98,10 +98,9 @@ def remoteness(
     at_origin, counted = predictors(origin)
 
     def rates_along(way: Array) -> dict[str, Array]:
-        try:
+        if model.has_forward_mode:
             return jax.jvp(lambda point: predictors(point)[0], (origin,), (way,))[1]
-        except TypeError:  # An ODE's solver has no forward mode.
-            return jax.tree.map(jnp.subtract, predictors(origin + _NUDGE * way)[0], at_origin)
+        return jax.tree.map(jnp.subtract, predictors(origin + _NUDGE * way)[0], at_origin)
 
     def add(squares: dict[str, Array], column: Array) -> tuple[dict[str, Array], None]:
         rates = rates_along((jnp.arange(layout.size) == column).astype(origin.dtype))

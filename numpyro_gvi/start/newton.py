@@ -53,10 +53,10 @@ class Surface(NamedTuple):
         return cls(partial(expansion, energy), jax.vmap(lambda *at: energy(*at)[0], (0, None)))
 
 
-def at_rest(point: Array, context: Any = None) -> Minimum:
-    rest = np.eye(len(point)), 0.0, np.inf, np.inf
-    basis, log_volume, gain, energy = (np.asarray(part, point.dtype) for part in rest)
-    return Minimum(point, basis, log_volume, context, gain, energy)
+def at_rest(point: Array, context: Any = None, basis: Any = None) -> Minimum:
+    basis = np.eye(len(point), dtype=point.dtype) if basis is None else basis
+    xp, unknown = jnp if isinstance(basis, jax.Array) else np, np.asarray(np.inf, point.dtype)
+    return Minimum(point, basis, xp.linalg.slogdet(basis)[1].astype(point.dtype), context, unknown, unknown)
 
 
 def expansion(

@@ -24,6 +24,7 @@ from numpyro_gvi.start.candidates import (
     Weighting,
     candidates,
     soft_weights,
+    unlike_best,
 )
 from numpyro_gvi.start.landscape import MOST_FOR_NEWTON, Landscape, robust_sites
 from numpyro_gvi.start.newton import Minimum, at_rest, descend, minimise, trusted_basis
@@ -33,8 +34,6 @@ _POLISHED = 8
 _DESCENT = 25
 # So many of the best trimmed fits are polished under a larger power.
 _SECOND_OPINIONS = 3
-# Two fits are alike if they agree, for this share of the rows, on which half those are in.
-_ALIKE = 0.7
 _HELD_SCALE = 0.1
 # Candidates are one if they agree to this share of their size, and their energies to ten times that.
 _SAME = 1e-3
@@ -42,6 +41,7 @@ _SAME = 1e-3
 _MAJORITY, _AT_REST = 0.5, 0.1
 # A row with this log-weight sits on a spike, as that of a mixture's component which has shrunk to a point.
 _SPIKE = 7.0
+_NOTHING = 1e-6
 # Of minima within this of the best, the one that discounts the fewest rows is taken.
 _TIE = 1.0
 
@@ -50,19 +50,23 @@ class Survey(NamedTuple):
     """What else a robust search saw. Its rows are those of the robust sites, end to end."""
 
     #: The start, and then the minima under a larger power, with the rows' log-densities and log-weights.
-    points: Array
-    log_densities: Array
-    log_weights: Array
-    is_sound: Array
-    counts: Array
+    points: Any
+    log_densities: Any
+    log_weights: Any
+    is_sound: Any
+    counts: Any
     #: The best mean log-density that half of the rows can have, and the size of a typical datum.
-    sharpest: Array
-    size: Array
-    #: The `remoteness` of the furthest row that the start does not discount.
-    furthest: Array
+    sharpest: Any
+    size: Any
+    #: Each row's `remoteness`, by site, and that of the furthest row that the start does not discount.
+    remote: dict[str, Any]
+    furthest: Any
     #: Twice what the rows with ordinary covariates gain from a fit of their own, and its degrees of freedom.
-    strain: Array
-    freedom: Array
+    strain: Any
+    freedom: Any
+    #: That fit, and the log-loss's to all rows.
+    guarded: Any
+    plain: Any
 
 
 class Start(NamedTuple):
@@ -102,20 +106,9 @@ def _distinct_best(xp: Any, points: Array, energies: Array, count: int, always: 
     return xp.argsort(xp.where(np.arange(len(ranks)) < always, -np.inf, ranks), stable=True)[:count]
 
 
-def _unlike_best(xp: Any, energies: Array, log_densities: Array) -> Array:
-    """The best trimmed fit, and then the best of those that suit other rows than the ones before."""
-    sample = log_densities[:, :: 1 + log_densities.shape[1] // 256]
-    suits, chosen = sample >= xp.median(sample, 1, keepdims=True), []
-    for _ in range(_SECOND_OPINIONS):
-        chosen.append(xp.argmin(energies))
-        is_alike = xp.mean(suits == suits[chosen[-1]], 1) > _ALIKE
-        energies = xp.where(is_alike, xp.maximum(energies, np.finfo(energies.dtype).max), energies)
-    return xp.stack(chosen)
-
-
-def _compared(landscape: Landscape, points: Array) -> Evaluation:
-    """What the loss makes of each point, with energies that share their units."""
-    xp, found = landscape.xp, landscape.at(landscape.energy, points)
+def _compared(landscape: Landscape, points: Any, origins: Any = None) -> Evaluation:
+    """What the loss makes of each point, in the units that are typical of the ``origins``."""
+    xp, found = landscape.xp, landscape.at(landscape.energy, points if origins is None else origins)
 
     def median(values: Array) -> Array:
         finite = xp.isfinite(values)
@@ -123,7 +116,11 @@ def _compared(landscape: Landscape, points: Array) -> Evaluation:
         return xp.nan_to_num(xp.take_along_axis(ranked, finite.sum(0, keepdims=True) // 2, 0)[0], posinf=0.0)
 
     units = {name: median(own) for name, own in found.log_units.items()}
-    return landscape.at(landscape.energy.changed(log_units=units), points) if units else found
+    return (
+        landscape.at(landscape.energy.changed(log_units=units), points)
+        if units or origins is not None
+        else found
+    )
 
 
 def _by_row(landscape: Landscape, found: Evaluation, field: str) -> Any:
@@ -146,34 +143,51 @@ def _polished(landscape: Landscape, found: Candidates, own: Array | None) -> tup
     )
     searches = [(landscape.energy, best)]
     if landscape.powered:
-        unlike = _unlike_best(xp, found.trimmed, _by_row(landscape, assessed, "log_densities")[given:])
+        opinions = min(_SECOND_OPINIONS, len(found.points) - Weighting.TRIMMED)
+        unlike = unlike_best(landscape, found.points, found.trimmed, opinions)
         searches.append((landscape.firmer, given + unlike))
     if landscape.bounded:
         searches.append((landscape.guarded, np.array([given + Weighting.ORDINARY])))
-    minima = []
+    minima, unit = [], np.eye(points.shape[1], dtype=points.dtype)
+    # The author's point takes the plain fit's spread.
+    known = unit[None] if found.bases is None else found.bases
+    bases = known[np.clip(np.arange(len(points)) - given, 0, len(known) - 1)]
     for energy, chosen in searches:
-        starts = jax.tree.map(lambda leaf, chosen=chosen: leaf[chosen], (points, assessed.log_units))
+        starts = jax.tree.map(lambda leaf, chosen=chosen: leaf[chosen], (points, assessed.log_units, bases))
         surface = landscape.surface(energy)
         minima.append(
-            landscape.steering.map(lambda at, surface=surface: minimise(surface, at_rest(*at)), starts)
+            landscape.steering.map(
+                lambda at, surface=surface: minimise(surface, at_rest(*at), landscape.patience), starts
+            )
         )
     return jax.tree.map(lambda *parts: xp.concatenate(parts), *minima), count
+
+
+def _scored(
+    landscape: Landscape, minima: Minimum, origins: Any, count: int | None = None
+) -> tuple[Any, Evaluation, Any]:
+    """The first ``count`` minima's scores; what the loss makes of them all; and which are sound."""
+    xp, assessed = landscape.xp, _compared(landscape, minima.point, origins)
+    energies = total(assessed.parts)
+    scores = (energies - minima.log_volume)[:count]
+    # A scale that collapses onto a few rows lowers the loss without end.
+    is_whole = ~xp.any(_by_row(landscape, assessed, "log_weights") > _SPIKE, 1)
+    # Under a flat prior, so does one that grows until the loss has nothing to gain.
+    is_whole &= (assessed.depth > _NOTHING) | (not landscape.powered)
+    tests = xp.isfinite(energies), is_whole, assessed.kept >= _MAJORITY, minima.gain < _AT_REST
+    for test in tests:
+        acceptable = test[:count] & xp.isfinite(scores)
+        scores = xp.where(acceptable | ~acceptable.any(), scores, np.inf)
+    return scores, assessed, xp.stack(tests).all(0)
 
 
 @np.errstate(all="ignore")  # Some candidates are not finite.
 def _by_newton(landscape: Landscape, own: Array | None) -> Start:
     xp, found = landscape.xp, candidates(landscape)
     minima, count = _polished(landscape, found, own)
-    assessed = _compared(landscape, minima.point)
-    energies, log_weights = total(assessed.parts), _by_row(landscape, assessed, "log_weights")
+    scores, assessed, is_sound = _scored(landscape, minima, found.points, count)
+    log_weights = _by_row(landscape, assessed, "log_weights")
     log_weights = xp.where(xp.isnan(log_weights), -np.inf, log_weights)
-    scores = (energies - minima.log_volume)[:count]
-    # A scale that collapses onto a few rows lowers the loss without end.
-    is_whole = ~xp.any(log_weights > _SPIKE, 1)
-    tests = xp.isfinite(energies), is_whole, assessed.kept >= _MAJORITY, minima.gain < _AT_REST
-    for test in tests:
-        acceptable = test[:count] & xp.isfinite(scores)
-        scores = xp.where(acceptable | ~acceptable.any(), scores, np.inf)
     # Of those that end at one minimum, the first is taken.
     best = xp.argmax(scores <= scores.min() + _AT_REST)
     if landscape.robust:
@@ -188,7 +202,7 @@ def _by_newton(landscape: Landscape, own: Array | None) -> Start:
     wholes, survey = landscape.whole(minima.point), None
     if landscape.robust:
         shown, look = (
-            xp.append(best, count + np.arange(_SECOND_OPINIONS * bool(landscape.powered))),
+            xp.append(best, np.arange(count, len(wholes) - bool(landscape.bounded))),
             landscape.look,
         )
         remote, counts = (
@@ -205,15 +219,18 @@ def _by_newton(landscape: Landscape, own: Array | None) -> Start:
             wholes[shown],
             _by_row(landscape, assessed, "log_densities")[shown],
             log_weights[shown],
-            xp.stack(tests).all(0)[shown],
+            is_sound[shown],
             counts,
             sharpest=-found.trimmed.min()
             * landscape.energy.inputs.strength
             / sum(own.sum() for own in look.counts.values()),
             size=xp.median(xp.abs(xp.concatenate(look.values))),
+            remote=look.remote,
             furthest=xp.max(xp.where(log_weights[best] > math.log(DISCOUNTED), remote, 0.0)),
             strain=strain,
             freedom=xp.clip(2 * (minima.log_volume[-1] - minimum.log_volume), 0, len(landscape.free)),
+            guarded=wholes[-1],
+            plain=landscape.whole(found.points[Weighting.PLAIN]),
         )
     return Start(wholes[best], cholesky_of_root(root, xp), wholes[:count], scores, survey)
 
@@ -249,6 +266,25 @@ def _by_descent(landscape: Landscape, own: Array | None, steps: int) -> Start:
     loc, scale = landscape.whole(point), xp.max(xp.where(rises < len(point), scales, scales[-1]))
     # A guide soon widens. But a network that starts as wide as its rough fit allows loses units for good.
     return Start(loc, xp.full_like(loc, scale / 10), loc[None], xp.zeros(1))
+
+
+@np.errstate(all="ignore")
+def rescored(landscape: Landscape, start: Start) -> Start:
+    """With the minima sought again from where they were, as the objective has changed since."""
+    points = start.minima[np.isfinite(start.scores)]
+    places = np.linalg.lstsq(start.root, (points - start.loc).T)[0].T if start.root.ndim == 2 else points[:1]
+    distinct = np.unique(np.round(places / 2), axis=0, return_index=True)[1]
+    if len(distinct) < 2 or landscape.layout.size > MOST_FOR_MANY_STARTS:
+        return start._replace(minima=start.loc[None], scores=np.zeros(1))
+    points = np.vstack([start.loc, points[distinct]]).astype(points.dtype)[:, landscape.free]
+    surface, starts = landscape.surface(landscape.energy), (points, _compared(landscape, points).log_units)
+    basis = start.root[np.ix_(landscape.free, landscape.free)]
+    minima = landscape.steering.map(
+        lambda at: minimise(surface, at_rest(at[0], at[1], basis), landscape.patience), starts
+    )
+    return start._replace(
+        minima=landscape.whole(minima.point), scores=_scored(landscape, minima, points[:1])[0]
+    )
 
 
 def find_start(landscape: Landscape, own: Any = None, *, is_rough: bool = False) -> Start:

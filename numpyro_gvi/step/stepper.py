@@ -75,6 +75,10 @@ class Stepper(Keyed):
         how = (elbo, elbo.num_particles) if self.is_stock else elbo.over_particles
         self.key = (program, how, _optimiser_key(optim, program), particles, forward_mode)
 
+    def of(self, program: Program) -> "Stepper":
+        optim = None if self.is_default else self.optim
+        return Stepper(program, self.elbo, optim, self.particles, self.forward_mode)
+
     @property
     def layout(self) -> Layout:
         return self.program.layout

@@ -1,5 +1,6 @@
-"""The refits after a pilot fit: for what the loss leaves open, and for dirt that a loss cannot discount."""
+"""The refits after a pilot fit: for a weight that the loss leaves open, and for wild groups."""
 
+from numpyro_gvi.defences.automatic_power import PILOT
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.loss import Loss
@@ -7,19 +8,12 @@ from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.finished import Result, Solve
 from numpyro_gvi.result.row_terms import require_rows, require_smooth_guide
-from numpyro_gvi.tuning.automatic_power import PILOT, check_size, choose_power, power_scale, with_power
 from numpyro_gvi.tuning.calibration import calibrate
-from numpyro_gvi.tuning.feedback import fed_back
 from numpyro_gvi.tuning.wild_groups import check_groups, outlying_groups, unmasked
 
 
-def _chooses_power(loss: Loss) -> bool:
-    return isinstance(loss, DensityPowerLoss) and loss.chooses_power
-
-
-def has_choices(asked: Objective) -> bool:
-    losses = asked.default, *asked.by_site.values()
-    return any(_chooses_power(loss) or loss.weighting == "calibrated" for loss in losses)
+def calibrates(asked: Objective) -> bool:
+    return any(loss.weighting == "calibrated" for loss in (asked.default, *asked.by_site.values()))
 
 
 def _with_numbers(loss: Loss) -> Loss:
@@ -36,42 +30,29 @@ def pilot_objective(asked: Objective) -> Objective:
     return asked.replace(default=_with_numbers(asked.default), by_site=by_site)
 
 
-def scaled_pilot(asked: Objective, problem: Problem) -> Objective:
-    """The problem's pilot objective, with powers that suit the width of the model's rows."""
-    pilot, layout = problem.objective, problem.stepper.layout
+def check_choices(asked: Objective, problem: Problem) -> None:
+    """Refuse, before the first step, a choice that could not be made after the last."""
     check_groups(problem)
-    calibrates = any(loss.weighting == "calibrated" for loss in asked.losses(layout).values())
-    if problem.request.calibrate_by is not None and not calibrates:
+    losses = asked.losses(problem.stepper.layout)
+    calibrated = [name for name, loss in losses.items() if loss.weighting == "calibrated"]
+    if problem.request.calibrate_by is not None and not calibrated:
         raise GVIError(
             f'calibrate_by needs a loss with weight="calibrated", but the loss is {asked.loss_text}.'
         )
-    for name, loss in asked.losses(layout).items() if problem.stream else ():
-        if loss.weighting == "calibrated" or _chooses_power(loss):
-            raise GVIError(
-                f"With Batches, the loss at {name!r} cannot be used: {loss!r} is chosen from all the rows at "
-                "once. Choose it on a sample, and pass posterior.loss."
-            )
-    sites = [name for name, loss in asked.losses(layout).items() if _chooses_power(loss)]
-    if not sites:
-        return pilot
-    check_size(layout, sites)
-    return pilot.with_losses(
-        layout, with_power(pilot.losses(layout), sites, PILOT * power_scale(layout, sites))
-    )
+    for name in calibrated if problem.stream else ():
+        raise GVIError(
+            f"With Batches, the loss at {name!r} cannot be used: {losses[name]!r} is chosen from all the "
+            "rows at once. Choose it on a sample, and pass posterior.loss."
+        )
 
 
 def tune(asked: Objective, result: Result, solve: Solve) -> Result:
     """From the pilot's result to that of what was ``asked``."""
-    losses, choices = asked.losses(result.problem.stepper.layout), {}
+    losses = asked.losses(result.problem.stepper.layout)
     result, notes = unmasked(result, solve)
-    if sites := [name for name, loss in losses.items() if _chooses_power(loss)]:
-        require_rows(result.fitted, 'A power of "auto"')
-        require_smooth_guide(result.fitted, 'A power of "auto"')
-        result, choices["power_curve"], more = choose_power(result, sites, solve)
-        notes += more
     if sites := [name for name, loss in losses.items() if loss.weighting == "calibrated"]:
         require_rows(result.fitted, 'weight="calibrated"')
         require_smooth_guide(result.fitted, 'weight="calibrated"')
         result, calibration, more = calibrate(result, sites, solve)
         result, notes = result.adding(calibration=calibration), notes + more
-    return result.adding(*notes, *outlying_groups(result), *fed_back(result, solve), **choices)
+    return result.adding(*notes, *outlying_groups(result))

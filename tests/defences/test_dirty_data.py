@@ -63,7 +63,7 @@ def test_mislabelled_rows_of_high_leverage_lose_their_weight():
     posterior = fit(logistic, x, y, loss=BetaLoss(0.25))
     slope = posterior.summary().loc["b[1]"]
     assert slope["mean"] == pytest.approx(1.5, abs=2 * slope["sd"]) and slope["sd"] < 0.3
-    assert set(np.flatnonzero(x[:, 1] > 3.5)) <= set(discounted(posterior))
+    assert set(np.flatnonzero((y == 0) & (x @ [0.3, 1.5, -1] > 5))) <= set(discounted(posterior))
     assert "unusual covariates disagree with the others" in printed(posterior)
 
 

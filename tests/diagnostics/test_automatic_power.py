@@ -1,9 +1,12 @@
 """A power of "auto" is near 0 on clean data, larger on dirty data, and free of units."""
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+from numpyro import sample
 
-from numpyro_gvi import GVI, BetaLoss, GammaLoss, GVIError
+from numpyro_gvi import GVI, Batches, BetaLoss, GammaLoss, GVIError
 from tests.diagnostics.cases import CLEAN, DIRTY, ROWS, estimate, location
 from tests.models import KEY, NEWCOMB, fit, regression
 
@@ -61,16 +64,54 @@ def test_the_choice_is_free_of_units(loss):
         np.testing.assert_allclose(posterior.summary() / unit, fits[1.0].summary(), rtol=0.02)
 
 
-@pytest.mark.slow
-def test_too_few_rows_are_refused():
-    with pytest.raises(GVIError, match="'y' has too few rows"):
-        fit(location, CLEAN[28:32], loss=BetaLoss("auto"))
-
-
 def test_bad_requests_are_refused():
     with pytest.raises(GVIError, match='one finite number or "auto"'):
         GammaLoss("automatic")
     with pytest.raises(GVIError, match=r"only GVI\.fit and GVI\.sweep"):
         GVI(location, loss=BetaLoss("auto")).run(KEY, 10, CLEAN, progress_bar=False)
-    with pytest.raises(GVIError, match="at most 200 latent coordinates"):
-        fit(regression, np.ones((5, 300)), np.ones(5), loss=BetaLoss("auto"))
+
+
+def test_a_few_rows_are_enough():
+    assert fit(location, CLEAN[28:32], loss=BetaLoss("auto")).loss.beta == 0
+    assert abs(estimate(fit(location, np.r_[CLEAN[28:32], 50], loss=BetaLoss("auto")))[0]) < 0.3
+
+
+def test_batches_get_the_default_and_say_so():
+    batches = Batches([(part,) for part in np.split(np.random.default_rng(0).permutation(DIRTY), 2)], ROWS)
+    posterior = fit(location, batches, loss=BetaLoss("auto"))
+    assert "The power 0.3 is the default" in str(posterior) and not posterior.notes
+    assert abs(estimate(posterior)[0]) < 0.1
+
+
+def groups(group, y, centred):
+    mu, tau = sample("mu", dist.Normal(0, 5)), sample("tau", dist.HalfNormal(2))
+    with numpyro.plate("groups", 250):
+        effect = sample("effect", dist.Normal(mu, tau)) if centred else mu + tau * sample("z", dist.Normal())
+    sample("y", dist.Normal(effect[group], sample("sigma", dist.HalfNormal(2))), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_large_hierarchy_gets_one_choice_in_both_forms_and_the_clean_answer(seed):
+    random, group = np.random.default_rng(seed), np.repeat(np.arange(250), 4)
+    y, wrong = random.normal(size=250)[group] + 0.5 * random.normal(size=1000), random.random(1000) < 0.04
+    names = ["mu", "tau", "sigma"]
+    clean = fit(groups, group[~wrong], y[~wrong], True).summary().loc[names]
+    fits = [fit(groups, group, y + 15 * wrong, form, loss=BetaLoss("auto")) for form in (True, False)]
+    assert fits[0].loss.beta == fits[1].loss.beta > 0
+    for posterior in fits:
+        found = posterior.summary().loc[names]
+        np.testing.assert_array_less(abs(found["mean"] - clean["mean"]), clean["sd"])
+        np.testing.assert_allclose(found["sd"], clean["sd"], rtol=0.3)
+    assert fit(groups, group, y, False, loss=BetaLoss("auto")).loss.beta == 0
+
+
+@pytest.mark.parametrize("loss", [BetaLoss, GammaLoss])
+def test_a_far_better_fit_at_a_larger_power_is_the_one_returned(loss):
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        x = np.c_[np.ones(200), random.normal(size=200)]
+        y = x @ [1, 2] + 0.5 * random.normal(size=200) + 10 * (np.arange(200) < 80)
+        posterior = fit(regression, x, y, loss=loss("auto"))
+        np.testing.assert_allclose(posterior.summary()["mean"], [1, 2, 0.5], atol=0.15)
+        assert not posterior.notes

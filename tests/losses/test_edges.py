@@ -199,13 +199,11 @@ def test_a_hurdle_is_a_label_and_an_amount(name, precision):
     (build, twin), y = HURDLES[name], np.array([0, 0.01, 3])
 
     def exact(p):
-        law, chances, unit = twin(p[1]), np.array([p[0], 1 - p[0]]), stats.norm.pdf(0) ** B / (1 + B) ** 0.5
-        label = beta_loss(
-            np.log(chances[np.sign(y).astype(int)] * unit ** (1 / B)), unit * np.sum(chances ** (1 + B))
-        )
+        law, chances = twin(p[1]), np.array([p[0], 1 - p[0]])
+        label = beta_loss(np.log(chances[np.sign(y).astype(int)]), np.sum(chances ** (1 + B)))
         integral = on_the_line(logs(law)) + on_the_line(lambda u: law.logpdf(-np.exp(u)) + u)
         u = np.log(y[1:])
-        return label + np.log(unit) / B + np.r_[0, beta_loss(logs(law)(u), integral) + u]
+        return label + np.r_[0, beta_loss(logs(law)(u), integral) + u]
 
     check(build, exact, (0.7, 0.3), y, precision)
 

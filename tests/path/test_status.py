@@ -99,7 +99,7 @@ def test_a_fit_that_ignores_most_rows_is_stalled():
         numpyro.sample("mu", dist.Normal(numpyro.param("loc", 0.0), 0.1))
 
     with pytest.warns(GVIWarning, match="ignores 4 of the 4 rows of 'y'"):
-        assert fit(vague_mean, Y + 1000, guide=guide, loss=BetaLoss(0.5)).status == "stalled"
+        assert fit(vague_mean, Y + 1000, guide=guide, loss=BetaLoss(0.5, 1.0)).status == "stalled"
     with pytest.warns(GVIWarning, match="ignores 4 of the 4 rows of 'y'"):
         GVI(vague_mean, guide, optax.adam(0.01), BetaLoss(0.5)).run(KEY, 100, Y + 1000, progress_bar=False)
 

@@ -90,7 +90,7 @@ class Censored(dist.Distribution):
             nothing if high is None else log_tails(base, high)[1],
         )
 
-    def between(self) -> Route:
+    def _inner_route(self) -> Route:
         """To the power integral of the density between the limits."""
         base, high = self.base_dist, self._limits()[1]
         # Above a limit the integral may converge where that from 0 does not.
@@ -121,7 +121,7 @@ def _stacked(d: Censored) -> Censored:
 
 @rule(Censored)
 def censored_route(d: Censored) -> Route:
-    inner = d.between()
+    inner = d._inner_route()
 
     def log_integral(power: Any, rng_key: Array) -> Array:
         between = inner.log_integral(power, rng_key)
