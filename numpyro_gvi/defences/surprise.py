@@ -121,7 +121,8 @@ class Surprises:
         """The variance of each row's prediction over that of its noise: 1 / n for one of n equal rows."""
         found: dict[str, Any] = {}
         for name, mean in self.mean.items():
-            # What is uncertain in the noise's own scale grows with the surprise, and is no leverage.
-            rise = 2 * (mean - self.at_centre[name]) / np.maximum(self.at_centre[name], 1)
+            rise = 2 * (mean - self.at_centre[name])
+            # Without a nest the noise's own scale varies too. That part grows with the surprise.
+            rise /= 1 if self.fit.nest else np.maximum(self.at_centre[name], 1)
             found[name] = np.nan_to_num(rise / _width(self.energy, name)).clip(0, 1)
         return found

@@ -24,6 +24,8 @@ from numpyro_gvi.tracing.program import Params
 # One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
 _NUMBERS_IN_A_CALL = 2**16
 _FEWEST_LANES, _MOST_LANES = 8, 32
+# A robust loss of counts sums over them, at about the cost of so many rows.
+_OF_A_SUM = 10
 # Without second derivatives, gradients are taken this share of a vector apart.
 _DIFFERENCE = 0.05
 
@@ -61,8 +63,10 @@ class Energy:
         # A Python float and an array of one would each get a program.
         own = jax.tree.map(self._canonical, (inputs.objective, inputs.log_units, inputs.strength))
         leaves, structure = jax.tree.flatten(Numbers(own[0], inputs.data, inputs.params, *own[1:]))
+        summed = inputs.objective.integrated_sites(self.layout)
+        row_cost = _OF_A_SUM if any(self.layout.observed[name].is_discrete for name in summed) else 1
         self._fixed = (
-            remembered(("form", model.key, structure), lambda: Form(model, structure)),
+            remembered(("form", model.key, structure), lambda: Form(model, structure, row_cost)),
             tuple(leaves),
         )
 

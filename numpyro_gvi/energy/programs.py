@@ -45,7 +45,9 @@ class Numbers(NamedTuple):
 class Form(Keyed):
     """All that is static: the model, and the structure of the `Numbers`, whose leaves are passed flat."""
 
-    def __init__(self, model: BoundModel, structure: Any) -> None:
+    def __init__(self, model: BoundModel, structure: Any, row_cost: int) -> None:
+        #: Against a row of a log-loss. It tells the compiler how hard to try.
+        self.row_cost = row_cost
         self.model, self.layout, self.structure, self.key = (
             model,
             model.layout,

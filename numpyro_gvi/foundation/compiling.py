@@ -112,7 +112,8 @@ class _Sized:
         # Inside a caller's trace, only the caller may choose options.
         inside = is_tracing(leaves)
         results, level = None if inside else replication(leaves), None
-        if not inside and results is None and layout.rows + layout.size <= _SMALL:
+        cost = layout.rows * getattr(args[0], "row_cost", 1) + layout.size
+        if not inside and results is None and cost <= _SMALL:
             work = self._passes(*args) * (layout.rows + layout.size)
             # The second level halves the time of a network's step.
             level = 2 if math.isinf(work) else int(work > _LITTLE_WORK)
