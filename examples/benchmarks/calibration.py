@@ -3,12 +3,6 @@
     python examples/benchmarks/calibration.py results/
 
 Models are simulated, clean and with 10% outliers. Each cell is saved as it ends and is not run again.
-
-`GVI.fit` decides in Python when to stop, so here the replicates take a fixed number of its steps under
-``vmap`` instead. The start, the sandwich, the weight and the choice of β are the package's own, and the first
-replicates also go through `GVI.fit`, to show how closely the two agree.
-
-The cells of "outlying groups" go through `GVI.fit` throughout, as its refits and second stage matter.
 """
 
 import argparse
@@ -29,19 +23,7 @@ from numpyro.infer.autoguide import AutoMultivariateNormal
 from scipy.special import expit
 from scipy.stats import norm
 
-from numpyro_gvi import GVI, KL, BetaLoss, GeneralizedELBO, GVIError
-from numpyro_gvi.defences.covariates import rows_disagree
-from numpyro_gvi.objective import Objective
-from numpyro_gvi.problem.binding import bind_program
-from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.start.initial_state import initial_state, with_new_units
-from numpyro_gvi.start.leverage import ordinariness, remoteness
-from numpyro_gvi.start.search import Survey
-from numpyro_gvi.step.default_optimiser import EXPLORING_RATE
-from numpyro_gvi.step.stepper import Stepper, guarded_step
-from numpyro_gvi.tuning.automatic_power import PILOT, POWERS, best_power
-from numpyro_gvi.tuning.calibration import weight_factor
-from numpyro_gvi.tuning.sandwich import Sandwich, probe
+from numpyro_gvi import GVI, BetaLoss, GVIError
 
 ROWS, OUTLIERS, GROUPS = 100, 10, 10
 GROUP = np.arange(ROWS) % GROUPS
@@ -52,13 +34,11 @@ COEFFICIENTS = {
     "random intercept": [1.0, 2.0, -1.0],
     "bad covariates": [1.0, 2.0, -1.0],
 }
-BATCH, PARTICLES, DRAWS, CALIBRATIONS = 25, 4, 128, 3
-# The rate of each step of a refit. The last iterates are averaged.
-RATES, AVERAGED = np.repeat(np.float32([EXPLORING_RATE, 1.0]), [64, 192]), 160
+BATCH = 25
 KEY, Z = jax.random.key(0), norm.ppf(0.95)
 
 
-def model(kind, x, y, heavy=False):
+def model(kind, x, y, counted=True, heavy=False):
     """``heavy`` gives the usual robust alternative: Student's t, label noise or the negative binomial."""
     b = numpyro.sample("b", dist.Normal(0, 5).expand([3]).to_event(1))
     mean = x @ b
@@ -81,11 +61,11 @@ def model(kind, x, y, heavy=False):
     else:
         law = dist.Normal(mean, sigma)
     with numpyro.plate("rows", ROWS):
-        numpyro.sample("y", law, obs=y)
+        numpyro.sample("y", law.mask(counted), obs=y)
 
 
 def simulate(kind, dirty, replicates):
-    """Covariates, responses, which rows are clean, and the true unconstrained values."""
+    """Covariates, responses, which rows are clean, and the true values, with the scales as logs."""
     rng = np.random.default_rng([list(COEFFICIENTS).index(kind), dirty])
     x = np.concatenate([np.ones((replicates, ROWS, 1)), rng.normal(size=(replicates, ROWS, 2))], -1)
     bad = dirty & (rng.random((replicates, ROWS)).argsort(1) < OUTLIERS)
@@ -112,125 +92,37 @@ def in_batches(fn, *inputs):
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
-def objective_of(beta, weights):
-    return Objective(BetaLoss(0.5).replace(beta=beta, weight=weights), KL())
-
-
-class Fits:
-    """One model's compiled programs, which serve every β and every weight."""
-
-    def __init__(self, kind, x, y):
-        self.model, self.objective = partial(model, kind), objective_of(PILOT, np.ones(ROWS))
-        program, _ = bind_program(self.model, None, self.objective, KEY, (x[0], y[0]), {})
-        self.stepper = Stepper(program, GeneralizedELBO(), None, PARTICLES)
-        # The search's loops end at different times, so one replicate after another is quicker.
-        self.start = partial(in_batches, jax.jit(partial(jax.lax.map, self._start)))
-        self.refit = partial(in_batches, jax.jit(jax.vmap(self._refit)))
-
-    def _start(self, inputs):
-        data, key, weights = inputs
-        state, start = initial_state(self.stepper, objective_of(PILOT, weights), data, key, None, search=True)
-        return state, start.survey, remoteness(self.stepper.program.model, data, {}, ["y"])["y"]
-
-    def guarded_start(self, data):
-        """The start, and the rows' weights: those for their covariates, where `GVI.fit` would use them."""
-        keys, weights = (
-            np.asarray(jax.random.split(jax.random.PRNGKey(0), len(data[0]))),
-            np.ones_like(data[0][..., 0]),
-        )
-        state, surveys, remote = self.start((data, keys, weights))
-        guarded = np.array([rows_disagree(Survey(*own)) for own in zip(*surveys, strict=True)])
-        if guarded.any():
-            weights = np.where(guarded[:, None], ordinariness(remote), weights)
-            state = self.start((data, keys, weights))[0]
-        return state, weights
-
-    def _refit(self, state, data, beta, weights):
-        stepper, objective = self.stepper, objective_of(beta, weights)
-
-        def step(state, inputs):
-            state = guarded_step(stepper, state, objective, data, *inputs)[0]
-            return state, stepper.raw_params(state)
-
-        noises = jax.vmap(partial(stepper.noise, objective))(jax.random.split(state.rng_key, len(RATES)))
-        state, iterates = jax.lax.scan(step, with_new_units(stepper, state, objective, data), (noises, RATES))
-        average = jax.tree.map(lambda leaf: leaf[-AVERAGED:].mean(0), iterates)
-        state = state._replace(optim_state=stepper.with_raw_params(state.optim_state, average))
-        fitted = Fitted.of(stepper, state, objective, data)
-        return state, probe(fitted, DRAWS), moments(fitted.setting.params)
-
-    def sandwiches(self, probes):
-        labels = [str(index) for index in range(self.stepper.layout.size)]
-        each = (jax.tree.map(lambda a, i=i: a[i].astype(float), probes) for i in range(len(probes.points)))
-        return [Sandwich(one, 1.0, labels) for one in each]
-
-    def calibrated(self, fit, data, betas, weights):
-        """The means and sds after calibration; NaN where the package refuses."""
-        weights, refused = weights.copy(), np.zeros(len(betas), bool)
-        for _ in range(CALIBRATIONS):
-            for index, sandwich in enumerate(self.sandwiches(fit[1])):
-                try:
-                    weights[index] *= weight_factor(sandwich, "y")
-                except GVIError:
-                    refused[index] = True
-            fit = self.refit(fit[0], data, betas, weights)
-        return np.where(refused[:, None, None], np.nan, fit[2])
-
-
 def moments(params):
     return jnp.stack([params["auto_loc"], jnp.linalg.norm(params["auto_scale_tril"], axis=1)])
 
 
-def automatic_powers(by_power):
-    """Each replicate's choice. A fit with a singular Hessian is no candidate, as in `GVI.fit`."""
-
-    def usable(sandwich):
-        try:
-            return np.isfinite(sandwich.covariance).all()
-        except (GVIError, np.linalg.LinAlgError):
-            return False
-
-    chosen = []
-    for sandwiches in zip(*by_power.values(), strict=True):
-        candidates = {power: one for power, one in zip(by_power, sandwiches, strict=True) if usable(one)}
-        chosen.append(best_power(candidates, PILOT).chosen if PILOT in candidates else PILOT)
-    return np.array(chosen)
-
-
-def ours(fits, x, y, clean):
-    data, count = (x, y), len(x)
-    full = partial(np.full, count, dtype=np.float32)
-    start, weights = fits.guarded_start(data)
-    path = {PILOT: fits.refit(start, data, full(PILOT), weights)}
-    for power in sorted(set(POWERS) - {PILOT}, key=lambda power: abs(power - PILOT)):
-        neighbour = min(path, key=lambda done: abs(done - power))
-        path[power] = fits.refit(path[neighbour][0], data, full(power), weights)
-    powers = automatic_powers({power: fits.sandwiches(fit[1]) for power, fit in path.items()})
-    which = np.array([list(path).index(power) for power in powers])
-    chosen = jax.tree.map(lambda *leaves: np.stack(leaves)[which, np.arange(count)], *path.values())
-    bayes = path[0.0] if clean.all() else path[PILOT]
-    # The robust fit may be far from the clean rows' own, so this one takes the steps twice.
-    for _ in range(0 if clean.all() and weights.all() else 2):
-        bayes = fits.refit(bayes[0], data, full(0.0), clean.astype(np.float32))
-    return {
-        "Bayes on the clean rows": bayes[2],
-        "β = 0.5": path[PILOT][2],
-        "β = 0.5, calibrated": fits.calibrated(path[PILOT], data, full(PILOT), weights),
-        "β auto": chosen[2],
-        "β auto, calibrated": fits.calibrated(chosen, data, powers.astype(np.float32), weights),
-        "powers": powers,
-    }
-
-
-def through_fit(fits, x, y):
-    """What `GVI.fit` itself gives for ``BetaLoss("auto", weight="calibrated")``."""
-    gvi, found, powers = GVI(fits.model, loss=BetaLoss("auto", weight="calibrated")), [], []
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        for data in zip(x, y, strict=True):
+def fitted(gvi, *data):
+    """The mean and the 90% interval, the power, and whether there was a note. NaN if the fit was refused."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             posterior = gvi.fit(KEY, *data, progress_bar=False)
-            found.append(moments(posterior.params))
-            powers.append(posterior.loss.beta)
-    return {"fit": np.stack(found), "fit powers": np.array(powers)}
+    except GVIError:
+        return np.nan, np.nan, True
+    draws = posterior.sample(KEY, 4000)
+    names = [name for name in ("b", "sigma", "tau", "u") if name in draws]
+    values = np.column_stack([np.log(draws[k]) if k in ("sigma", "tau") else draws[k] for k in names])
+    found = np.vstack([values.mean(0), np.quantile(values, [0.05, 0.95], 0)])
+    return found, getattr(posterior.loss, "beta", 0.0), bool(posterior.notes)
+
+
+def ours(kind, x, y, clean):
+    own, results = partial(model, kind), {}
+    for name, loss, rows in (
+        ("Bayes on the clean rows", None, clean),
+        ("β auto, calibrated", BetaLoss("auto", weight="calibrated"), np.ones_like(clean)),
+        ("β auto", BetaLoss("auto"), np.ones_like(clean)),
+    ):
+        gvi = GVI(own, loss=loss)
+        found, powers, noted = zip(
+            *(fitted(gvi, *data) for data in zip(x, y, rows, strict=True)), strict=True
+        )
+        results[name] = np.stack(np.broadcast_arrays(*found))
+    return results | {"powers": np.array(powers), "noted": np.array(noted)}
 
 
 def stock_svi(kind, x, y):
@@ -262,16 +154,16 @@ def heavy_nuts(kind):
 
 
 def run_model(kind, paths, options):
-    fits = None
+    svi = nuts = None
     for dirty, path in paths.items():
         if path.exists():
             continue
         began = time.process_time()
         x, y, clean, truth = simulate(kind, dirty, options.replicates)
-        if fits is None:
-            fits, svi, nuts = Fits(kind, x, y), stock_svi(kind, x, y), heavy_nuts(kind)
+        if svi is None:
+            svi, nuts = stock_svi(kind, x, y), heavy_nuts(kind)
         keys = jax.random.split(KEY, len(x))
-        results = ours(fits, x, y, clean) | through_fit(fits, x[: options.checked], y[: options.checked])
+        results = ours(kind, x, y, clean)
         results["stock SVI"] = svi(x, y, keys)
         results["heavy tails, NUTS"] = nuts(*(part[: options.nuts] for part in (x, y, keys)))
         np.savez(path, truth=truth, **results)
@@ -306,19 +198,12 @@ def row(found, truth):
 
 def report(path):
     results = dict(np.load(path))
-    truth, powers, fit, fit_powers = (results.pop(k) for k in ("truth", "powers", "fit", "fit powers"))
+    truth, powers, noted = (results.pop(k) for k in ("truth", "powers", "noted"))
     table = pd.DataFrame([row(found, truth) for found in results.values()], list(results))
     print(f"\n{path.stem}\n{table.to_string(na_rep='')}")
-    shared = results["β auto, calibrated"][: len(results["heavy tails, NUTS"])]
-    print("RMSE of β auto, calibrated, on the replicates of NUTS:", row(shared, truth)["RMSE"])
-    print("β chosen:", {power: int(np.sum(powers == power)) for power in POWERS})
-    same, batched = fit_powers == powers[: len(fit)], results["β auto, calibrated"][: len(fit)]
-    print(f"GVI.fit chose the same β in {same.sum()} of {len(fit)}.", end=" ")
-    shifts, ratios = np.abs(fit[:, 0] - batched[:, 0]) / fit[:, 1], batched[:, 1] / fit[:, 1]
-    print(
-        f"Median difference: {np.nanmedian(shifts):.3f} sd in a mean, factor {np.nanmedian(ratios):.3f} in "
-        "an sd."
-    )
+    shared = results["β auto"][: len(results["heavy tails, NUTS"])]
+    print("RMSE of β auto on the replicates of NUTS:", row(shared, truth)["RMSE"])
+    print("β chosen:", pd.Series(powers).value_counts().sort_index().to_dict(), "With a note:", noted.sum())
 
 
 def grouped(group, x, y):
@@ -373,9 +258,8 @@ def outlying_groups(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="where the cells are saved")
-    parser.add_argument("--replicates", type=int, default=500)
+    parser.add_argument("--replicates", type=int, default=400)
     parser.add_argument("--nuts", type=int, default=40, help="replicates under NUTS")
-    parser.add_argument("--checked", type=int, default=8, help="replicates that also go through GVI.fit")
     parser.add_argument("--groups", type=int, default=300, help="replicates with outlying groups")
     kinds = [*COEFFICIENTS, "outlying groups"]
     parser.add_argument("--models", nargs="+", default=kinds, choices=kinds)

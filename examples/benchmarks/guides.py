@@ -40,8 +40,8 @@ def robustly(kind, posterior, likelihood, y):
     weights = (
         posterior.loss_weights["y"] * jnp.exp(-rules.offsets.get("y", 0.0)) * rules.ordinary.get("y", 1.0)
     )
-    is_unchecked = rules.trusted.get("y", False)
-    numpyro.factor("y", jnp.where(is_unchecked, likelihood.log_prob(y), weights * gain).sum())
+    share = rules.trusted.get("y", 0.0)
+    numpyro.factor("y", jnp.sum(share * likelihood.log_prob(y) + (1 - share) * weights * gain))
 
 
 def quantiles(draws):
@@ -81,16 +81,14 @@ def verdict(posterior, wanted):
 def main(kind="log", *names):
     warnings.simplefilter("ignore")
     counts = Counter()
-    print("| Model | fit | Seconds | refine |\n|---|---|---|---|")
+    print("| Model | fit | Seconds |\n|---|---|---|")
     for name in names or FAMILIES:
         (model, data), began = FAMILIES[name](np.random.default_rng(0)), time.perf_counter()
         posterior = GVI(model, loss=LOSSES[kind]).fit(KEY, *data, progress_bar=False)
         seconds, wanted = time.perf_counter() - began, reference(name, kind, posterior)
-        (word, said), refined = verdict(posterior, wanted), ""
-        if posterior.notes and posterior.status == "converged":
-            refined = verdict(posterior.refine(KEY, progress_bar=False), wanted)[1]
+        word, said = verdict(posterior, wanted)
         counts[word] += 1
-        print(f"| {name} | {said} | {seconds:.0f} | {refined} |", flush=True)
+        print(f"| {name} | {said} | {seconds:.0f} |", flush=True)
         print(*posterior.notes, file=sys.stderr, flush=True)
         jax.clear_caches()
     print(dict(counts))
