@@ -55,7 +55,7 @@ _MOST_FOR_A_PROPOSAL = 40
 _MOST_STEPS = 4096
 
 
-def _gaussian_near(result: Result) -> tuple[np.ndarray, np.ndarray]:
+def gaussian_near(result: Result) -> tuple[np.ndarray, np.ndarray]:
     if type(result.own.program.guide) is DefaultGuide:
         return gaussian_parts(result.own.setting.params)
     points = check.guide_draws(result.own)[0]
@@ -63,11 +63,11 @@ def _gaussian_near(result: Result) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _nest_of(result: Result) -> Nest | None:
-    return result.nest or nest_about(result.own.energy, *_gaussian_near(result))
+    return result.nest or nest_about(result.own.energy, *gaussian_near(result))
 
 
 def _frames_for(result: Result) -> Iterable[Frame]:
-    energy, (loc, root) = result.own.energy, _gaussian_near(result)
+    energy, (loc, root) = result.own.energy, gaussian_near(result)
     if (frame := turned_frame(result.own, loc, root)) is not None:
         return [frame]
 
@@ -106,7 +106,7 @@ def _judged(
 
 def _by_weights(result: Result) -> Result | None:
     guide = (result.sequel or result).own
-    found = None if turned_frame(result.own, *_gaussian_near(result)) else check.by_weights(guide)
+    found = None if turned_frame(result.own, *gaussian_near(result)) else check.by_weights(guide)
     return found and _judged(result, found[1], found[0], [], check.guide_draws(guide)[0])
 
 
@@ -152,6 +152,15 @@ def checked_result(result: Result, rng_key: Array, progress_bar: bool = False) -
     return _against(result, _drawn(result, rng_key, FOR_A_CHECK, progress_bar))[0]
 
 
+def why_no_optimum(result: Result) -> str | None:
+    """Why a fit does not look at its exact optimum unasked."""
+    stepper, reason = result.problem.stepper, why_unchecked(result)
+    is_cut = stepper.layout.plates or stepper.program.model.plates
+    if reason is None and is_cut and result.own.layout.rows + stepper.layout.size > _MOST_ROWS_UNASKED:
+        return "that takes many passes over all rows. Call posterior.check(key) to spend them"
+    return reason
+
+
 def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     """Ever better answers, of which the last has its check."""
     (request, layout), program = (
@@ -161,13 +170,7 @@ def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     if result.ending is not Ending.SETTLED or result.verdict.status != "converged":
         yield result.adding(check=Check("not checked", "the fit did not converge"))
         return
-    reason, is_ours = why_unchecked(result), type(program.guide) is DefaultGuide and not request.stock_loss
-    if (
-        reason is None
-        and (layout.plates or program.model.plates)
-        and result.own.layout.rows + layout.size > _MOST_ROWS_UNASKED
-    ):
-        reason = "that takes many passes over all rows. Call posterior.check(key) to spend them"
+    reason, is_ours = why_no_optimum(result), type(program.guide) is DefaultGuide and not request.stock_loss
     if reason is not None:
         is_allowed = not request.objective.divergence.needs_checks() and layout.size <= _MOST_FOR_A_PROPOSAL
         if is_ours and is_allowed and layout.is_hierarchical and kl_weight(result.own) is None:

@@ -79,7 +79,7 @@ def best_gaussian(
     return None
 
 
-def _as_gaussian(nest: Nest) -> tuple[np.ndarray, np.ndarray]:
+def as_gaussian(nest: Nest) -> tuple[np.ndarray, np.ndarray]:
     surrogate, pattern = nest.surrogate, nest.surrogate.pattern
     loc, narrowing = surrogate.given.mean, np.minimum(1, _WIDEST_SCALE / np.linalg.norm(nest.root, axis=1))
     if len(loc) > FULL_RANK_LIMIT:
@@ -109,7 +109,7 @@ def by_curvature(problem: Problem, reached: Reached) -> Result | None:
     ):
         nest = nest_about(*found[:3], follows) if request.rough else None
     if nest is not None:
-        found = nest.energy, *_as_gaussian(nest), nest.history
+        found = nest.energy, *as_gaussian(nest), nest.history
     if found is None:
         return None
     energy, loc, root, history = found
