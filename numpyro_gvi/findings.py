@@ -135,6 +135,14 @@ class RivalMinimum(Finding):
     """Another minimum is nearly as good."""
 
 
+class PriorConflict(Finding):
+    """The data contradict a prior, and that prior has changed the answer."""
+
+
+class PriorInDoubt(Finding):
+    """Under `TolerantKL`, a prior may be right or wrong, and each gives another answer."""
+
+
 class OutlyingGroup(Finding):
     """A whole group is far from the others, at a level that ``outlying_groups`` did not name."""
 
