@@ -12,6 +12,7 @@ from numpyro_gvi.divergences.mmd import MMD
 from numpyro_gvi.divergences.per_site import PerSite
 from numpyro_gvi.divergences.power import AlphaDivergence, ChiSquared, Hellinger, PowerDivergence
 from numpyro_gvi.divergences.renyi import Renyi
+from numpyro_gvi.divergences.tolerant_kl import TolerantKL
 from numpyro_gvi.divergences.wasserstein import Wasserstein
 from numpyro_gvi.duality.finite.solution import finite_game
 from numpyro_gvi.errors import GVIError, GVIWarning
@@ -90,6 +91,7 @@ __all__ = [
     "Simulator",
     "Sweep",
     "Taper",
+    "TolerantKL",
     "TotalVariation",
     "Unnormalized",
     "Wasserstein",

@@ -11,7 +11,6 @@ from numpyro_gvi.checking.stages import checked_result, refined
 from numpyro_gvi.diagnostics.bound import Bound, pac_bayes_bound
 from numpyro_gvi.diagnostics.linear_response import LinearResponse
 from numpyro_gvi.diagnostics.loo import leave_out
-from numpyro_gvi.duality.game import Game
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import judge
 from numpyro_gvi.foundation.archive import PathLike, write_archive
@@ -260,11 +259,11 @@ class Posterior:
         annealed
             Estimate KL's gap by annealed importance sampling, which is slower but reaches further.
         """
-        if not self._guided("adversary").layout.size:
+        self._require_own_objective("adversary")
+        if not self._fitted.layout.size:
             raise GVIError("The model has no continuous latent site, so there is no prior to play against.")
         require_spread(self._fitted, "adversary()")
-        names = self._live.user_labels(self._fitted.labels)
-        return Adversary(Game(self._guided("adversary"), checked(rng_key)), annealed, names=names)
+        return Adversary(self._live, checked(rng_key), annealed)
 
     def loo(
         self,
@@ -397,7 +396,8 @@ class Posterior:
 
         Beside the usual groups it has ``pointwise_loss``, ``observation_weights`` and ``adversary``.
         ``log_likelihood`` is the model's own, whatever the loss. Unless Bayes' rule made the draws, its
-        first axis is ``generalized_chain``, so that ``az.loo`` fails: use `loo`. A posterior that was loaded,
+        first axis is ``generalized_chain``, so that ``az.loo`` fails: use `loo`. Under `KL` it then also has
+        ``minus_loss``, which ArviZ's ``psense`` can take beside ``log_prior``. A posterior that was loaded,
         or fitted to `Batches`, has only the group ``posterior``.
 
         Parameters

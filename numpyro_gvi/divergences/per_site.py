@@ -47,7 +47,7 @@ class PerSite(Composite):
         terms = []
         # KL needs no law for each site, so it can take a flow's sites together.
         whole: set[str] = set()
-        if all(type(term) is KL for term in self.default.terms()):
+        if all(isinstance(term, KL) for term in self.default.terms()):
             pieces = (piece for piece in pair.pieces if not set(piece.latents) & set(self.divergences))
             whole = {name for piece in pieces for name in piece.latents if name in pair.names}
         rest = replace(pair.only(whole), prior_factors=pair.prior_factors, guide_factors=pair.guide_factors)

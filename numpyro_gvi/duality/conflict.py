@@ -1,10 +1,9 @@
-"""Does the prior fight the data, and does that change the answer?"""
+"""How far out in its prior an estimate lies."""
 
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 from scipy import special
@@ -16,10 +15,6 @@ from numpyro_gvi.pair.grids import prior_bulk, prior_grid
 from numpyro_gvi.pair.laws import prior_as_gaussian
 from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.result.slopes import Slopes
-
-#: A drag above this has changed the answer.
-LARGE_DRAG = 2.0
 
 
 def conflict_threshold(size: int) -> float:
@@ -29,9 +24,9 @@ def conflict_threshold(size: int) -> float:
 
 @sized_jit()
 def prior_z(fitted: Fitted, mean: Array) -> Array:
-    """How surprising each coordinate's posterior mean is under its prior, as a Normal score.
+    """How surprising each coordinate's estimate is under its prior, as a Normal score.
 
-    A site's prior is taken at its parents' posterior means, so a conflict shows at the level that has it.
+    A site's prior is taken at its parents' estimates, so a conflict shows at the level that has it.
     """
     pair = fitted.pair(jnp.asarray(fixed_key()))
     # Only the model moves, which any guide allows.
@@ -60,12 +55,3 @@ def _of_site(pair: Pair) -> Array:
     tail = jnp.sum(mass * lower, 0) / mass.sum(0)
     peak = jnp.take_along_axis(points, jnp.argmax(jnp.where(mass > 0, heights, -jnp.inf), 0)[None], 0)[0]
     return -jnp.sign(point - peak) * ndtri(jnp.clip(tail / 2, 1e-25, 0.5))
-
-
-def drag(slopes: Slopes, strength: float) -> np.ndarray:
-    """How many standard errors of the data each coordinate is from where the data would have it.
-
-    For a hyperparameter, the priors of its children are its data.
-    """
-    evidence = slopes.loss + strength * slopes.children
-    return -evidence.mean(0) / np.sqrt(np.abs(slopes.own_curvature(evidence)) + 1e-300)

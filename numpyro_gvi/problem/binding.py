@@ -13,6 +13,7 @@ from numpyro import handlers
 from numpyro.infer.autoguide import AutoNormal
 
 from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.divergences.tolerant_kl import is_tolerant, model_under
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.pytree import is_traced
@@ -71,9 +72,15 @@ def bind(
     if any(isinstance(value, Batches) for value in (*args, *kwargs.values())):
         raise GVIError("Batches can be only the first of the model's arguments, and only in fit.")
     own = None if request.stock_loss else objective
+    if is_tolerant(objective.divergence):
+        model = model_under(
+            objective.divergence, bind_program(model, guide, own, request.rng_key, args, kwargs)[0].model
+        )
     program, data = bind_program(model, guide, own, request.rng_key, args, kwargs)
     # KL takes the default guide of any model, and a fit by curvature never needs its estimator.
-    is_plain = streams and guide is None and type(objective.divergence) is KL and not program.layout.plates
+    is_plain = (
+        streams and guide is None and isinstance(objective.divergence, KL) and not program.layout.plates
+    )
     if own is not None:
         own.check_losses(program.model) if is_plain else own.plan(program)
     if stream is not None:

@@ -5,15 +5,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jax import Array
 
-from numpyro_gvi.duality.conflict import LARGE_DRAG, conflict_threshold, drag, prior_z
 from numpyro_gvi.duality.game import Game
 from numpyro_gvi.duality.gap import Gap
 from numpyro_gvi.duality.stiffness import SEVERALFOLD, Flatness, flatness, understatement
 from numpyro_gvi.errors import Unavailable
 from numpyro_gvi.foundation.isolation import undebugged
+from numpyro_gvi.priors.inquiry import LARGE_DRAG
 from numpyro_gvi.reporting.arrangement import prominence
 from numpyro_gvi.reporting.axes import as_text, new_axes
+from numpyro_gvi.reporting.live import Live
 from numpyro_gvi.reporting.text import Page
 from numpyro_gvi.tracing.data_checks import listed
 
@@ -21,9 +23,10 @@ _SHOWN = 15
 _NOTABLE_GAP = 0.1
 # A smaller atom may be the sampler's error.
 _NOTABLE_ATOM = 0.01
+_NO_GUIDE = "The draws are from the exact optimum, so no guide limits them."
 # By the name in `Adversary.summary`: a printed column's title, and what it means.
 _COLUMNS = {
-    "prior_z": ("prior z", "how many sds from its prior's centre the estimate lies"),
+    "prior_z": ("prior z", "how many sds from its prior's centre it lies, once any wrong prior is let go"),
     "drag": ("drag", "how many standard errors the data would move it if the prior let go"),
     "understatement": ("too narrow by", "the factor by which missing correlations shrink its sd"),
     "flatness_share": ("share of misfit", "its part in what a richer guide would gain"),
@@ -68,9 +71,11 @@ class Adversary:
         How much a guide with no constraints could lower the objective: ``value``, ``se``, ``method``,
         ``status``, ``khat`` and ``atom``.
     prior_z
-        By site: how far out in its prior the posterior mean lies, as a Normal score. Is there a conflict?
+        By site: how far out in its prior the estimate lies, as a Normal score, once the priors that the data
+        contradict are let go. Is there a conflict?
     drag
-        By site: how many standard errors the data would move it. Does the conflict matter?
+        By site: how many standard errors the data would move it, if those priors and its own site's were let
+        go. Does the conflict matter?
     flatness
         Under KL, the perturbed loss's sd (``value``) and each coordinate's part in it (``shares``).
     understatement
@@ -96,38 +101,97 @@ class Adversary:
     'No prior conflicts with the data.'
     """
 
-    def __init__(
-        self, game: Game, annealed: bool, labels: list[str] | None = None, names: dict[str, str] | None = None
-    ) -> None:
-        self._index = labels or game.fitted.labels
+    def __init__(self, live: Live, rng_key: Array, annealed: bool, labels: list[str] | None = None) -> None:
+        result, self._live, self._rng_key, self._annealed = live.result, live, rng_key, annealed
+        self._index = labels or result.own.labels
         # The user's own labels are for reading. Programs look rows up by position.
-        self._labels = [(names or {}).get(label, label) for label in self._index]
-        fitted, slopes, self._game = game.fitted, game.slopes, game
-        self.expected_loss, self.divergence = float(game.losses.mean()), float(game.divergences.mean())
-        self.objective = self.expected_loss + self.divergence
-        self.gap: Gap = game.gap(annealed)
-        self.assumptions = game.assumptions()
-        self.unavailable = {"gap": self.gap.method} if self.gap.status == "unavailable" else {}
-        self.price = Price(game.pool.price, 0.0, game)
-        if game.no_response is not None:
-            self.unavailable |= dict.fromkeys(("perturbation", "price"), game.no_response)
-        self.flatness: Flatness | None = None
-        if game.kl_weight is not None and game.no_response is None and not game.pool.noisy:
-            self.flatness = flatness(fitted, game.pool, slopes, game.kl_weight)
-        else:
-            self.unavailable["flatness"] = "it is stable only under KL, with a loss that is not simulated"
-        self._columns = {
-            "prior_z": np.asarray(prior_z(fitted, slopes.points.mean(0)), float),
-            "drag": drag(slopes, game.strength),
-            "understatement": understatement(fitted, slopes, game.strength),
-        }
-        self.prior_z, self.drag, self.understatement = map(fitted.layout.unpack, self._columns.values())
-        if unscored := [name for name, values in self.prior_z.items() if np.isnan(values).any()]:
-            self.unavailable["prior_z"] = f"the prior of {unscored} is improper or cannot be sampled"
+        names = {} if labels else live.user_labels(self._index)
+        self._labels, self._unpack = (
+            [names.get(label, label) for label in self._index],
+            result.own.layout.unpack,
+        )
+        # Chains have no guide, so a report on one would have to fit it. That waits until it is asked for.
+        self._has_guide = result.chains is None or annealed
+        of_the_guide = [*self._of_the_guide(), *self._of_limits()] if self._has_guide else [_NO_GUIDE]
+        self._priors = priors = live.priors
+        self.prior_z, self.drag = self._unpack(priors.prior_z.copy()), self._unpack(priors.drag.copy())
+        self.threshold = priors.threshold
+        self.sentences = [*priors.sentences(self._labels), *of_the_guide]
+        self.sentences += [f"The report has no {name}: {reason}." for name, reason in self._unscored.items()]
+
+    @cached_property
+    def _game(self) -> Game:
+        return Game(self._live.guided.fitted, self._rng_key)
+
+    @cached_property
+    def expected_loss(self) -> float:
+        return float(self._game.losses.mean())
+
+    @cached_property
+    def divergence(self) -> float:
+        return float(self._game.divergences.mean())
+
+    @cached_property
+    def objective(self) -> float:
+        return self.expected_loss + self.divergence
+
+    @cached_property
+    def gap(self) -> Gap:
+        return self._game.gap(self._annealed)
+
+    @cached_property
+    def assumptions(self) -> list[str]:
+        return self._game.assumptions()
+
+    @cached_property
+    def price(self) -> Price:
+        return Price(self._game.pool.price, 0.0, self._game)
+
+    @cached_property
+    def flatness(self) -> Flatness | None:
+        game = self._game
+        if game.kl_weight is None or game.no_response is not None or game.pool.noisy:
+            return None
+        return flatness(game.fitted, game.pool, game.slopes, game.kl_weight)
+
+    @cached_property
+    def understatement(self) -> dict[str, np.ndarray]:
+        return self._unpack(self._of_stiffness["understatement"])
+
+    @cached_property
+    def unavailable(self) -> dict[str, str]:
+        return self._unplayed | self._unscored
+
+    @property
+    def _unplayed(self) -> dict[str, str]:
+        found = {"gap": self.gap.method} if self.gap.status == "unavailable" else {}
+        if self._game.no_response is not None:
+            found |= dict.fromkeys(("perturbation", "price"), self._game.no_response)
+        if self.flatness is None:
+            found["flatness"] = "it is stable only under KL, with a loss that is not simulated"
+        return found
+
+    @property
+    def _unscored(self) -> dict[str, str]:
+        found = {}
+        if names := [name for name, values in self.prior_z.items() if np.isnan(values).any()]:
+            found["prior_z"] = f"the prior of {names} is improper or cannot be sampled"
+        if names := [name for name, values in self.drag.items() if np.isnan(values).any()]:
+            found["drag"] = f"no minimum was found without the prior of {names}"
+        return found
+
+    @cached_property
+    def _of_stiffness(self) -> dict[str, np.ndarray]:
+        game = self._game
+        found = {"understatement": understatement(game.fitted, game.slopes, game.strength)}
         if self.flatness is not None:
-            self._columns["flatness_share"] = np.concatenate([*map(np.ravel, self.flatness.shares.values())])
-        self.threshold = conflict_threshold(fitted.layout.size)
-        self.sentences = [*self._of_conflicts(), *self._of_the_guide(), *self._of_limits()]
+            found["flatness_share"] = np.concatenate([*map(np.ravel, self.flatness.shares.values())])
+        return found
+
+    def _columns(self, with_guide: bool = True) -> dict[str, np.ndarray]:
+        return {"prior_z": self._priors.prior_z, "drag": self._priors.drag} | (
+            self._of_stiffness if with_guide else {}
+        )
 
     def perturbation(self, draws: dict[str, Any]) -> np.ndarray:
         """The best response to the fit, at each of the draws. A site that is left out is at its mean.
@@ -137,53 +201,15 @@ class Adversary:
         """
         return self._game.perturbation(draws)
 
-    def _ranked(self) -> np.ndarray:
-        alarm = np.fmax(
-            np.abs(self._columns["prior_z"]) / self.threshold,
-            np.abs(self._columns["drag"]) / (2 * LARGE_DRAG),
-        )
-        # Among hundreds of effects some are always far out, and would crowd out the scales and coefficients.
-        is_conflict = np.abs(self._columns["prior_z"]) > self.threshold
-        return np.lexsort((-alarm, np.where(is_conflict, 0, self._prominence)))
-
     @cached_property
-    def _prominence(self) -> np.ndarray:
-        ranks = prominence(self._game.fitted.labels)
-        return np.ones(len(ranks)) if len(ranks) <= _SHOWN else ranks
-
-    def _of_conflicts(self) -> list[str]:
-        labels, z, pull = self._labels, self._columns["prior_z"], self._columns["drag"]
-        ranked, is_conflict = self._ranked(), np.abs(z) > self.threshold
-        conflicts = ranked[is_conflict[ranked]].tolist()
-        sentences = [
-            f"{labels[i]} lies {abs(z[i]):.1f} prior sd from its prior's centre, and the prior holds it "
-            f"{abs(pull[i]):.1f} standard errors from where the data point. Check that prior."
-            if abs(pull[i]) > LARGE_DRAG
-            else f"{labels[i]} conflicts with its prior ({abs(z[i]):.1f} sd), but the fit mostly follows the "
-            f"data: the prior moves it by only {abs(pull[i]):.1f} standard errors."
-            for i in conflicts[:5]
-        ]
-        if conflicts[5:]:
-            sentences.append(f"So do {listed([labels[i] for i in conflicts[5:]])}.")
-        layout = self._game.fitted.layout
-        for name, flags in layout.unpack(is_conflict).items():
-            spreads = sorted(layout.latents[name].spread_parents - {name})
-            if flags.any() and spreads:
-                sentences.append(
-                    f"The spread of {name}'s prior is set by {listed(spreads)}, which may have grown to "
-                    "excuse the conflict and so hide its effect."
-                )
-        moved = [i for i in ranked if not is_conflict[i] and abs(pull[i]) > LARGE_DRAG]
-        if conflicts and moved:
-            sentences.append(
-                f"The priors also hold {listed([labels[i] for i in moved], 5)} up to "
-                f"{np.abs(pull[moved]).max():.1f} standard errors from where the data point, which may hide "
-                "the conflict's effect."
-            )
-        return sentences or ["No prior conflicts with the data."]
+    def _ranked(self) -> np.ndarray:
+        priors, ranks = self._priors, prominence(self._live.result.own.labels)
+        alarm = np.fmax(np.abs(priors.prior_z) / self.threshold, np.abs(priors.drag) / (2 * LARGE_DRAG))
+        # Among hundreds of effects some are always far out, and would crowd out the scales and coefficients.
+        return np.lexsort((-alarm, np.where(priors.is_conflict, 0, ranks if len(ranks) > _SHOWN else 1)))
 
     def _of_the_guide(self) -> list[str]:
-        gap, labels, factors = self.gap, self._labels, self._columns["understatement"]
+        gap, labels, factors = self.gap, self._labels, self._of_stiffness["understatement"]
         sentences = []
         narrow = [labels[i] for i in np.argsort(-factors) if factors[i] > SEVERALFOLD]
         if narrow:
@@ -215,7 +241,7 @@ class Adversary:
         return sentences
 
     def _misfit(self) -> str:
-        shares = self._columns.get("flatness_share")
+        shares = self._of_stiffness.get("flatness_share")
         if shares is None or np.isnan(shares).any():
             return ""
         worst = [self._labels[i] for i in np.argsort(-shares) if shares[i] > shares.max() / 2]
@@ -227,19 +253,19 @@ class Adversary:
 
     def _of_limits(self) -> list[str]:
         sentences = [f"The duality theorem does not cover this fit: {failed}." for failed in self.assumptions]
-        shown = {
-            name: reason for name, reason in self.unavailable.items() if name not in ("flatness", "price")
-        }
+        shown = {name: reason for name, reason in self._unplayed.items() if name not in ("flatness", "price")}
         return sentences + [f"The report has no {name}: {reason}." for name, reason in shown.items()]
 
     def summary(self) -> Any:
         """A data frame with a row for each coordinate: conflicts first, and then the shared latents."""
         import pandas as pd
 
-        return pd.DataFrame(self._columns, self._index).iloc[self._ranked()]
+        return pd.DataFrame(self._columns(), self._index).iloc[self._ranked]
 
-    def _labelled(self) -> Any:
-        return self.summary().set_axis([self._labels[place] for place in self._ranked()])
+    def _labelled(self, with_guide: bool) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(self._columns(with_guide), self._labels).iloc[self._ranked]
 
     def to_dataset(self) -> Any:
         """The report as the ``adversary`` group of ArviZ data."""
@@ -255,13 +281,13 @@ class Adversary:
             "gap_status": self.gap.status,
             "report": " ".join(self.sentences),
         }
-        by_coordinate = {name: ("coordinate", values) for name, values in self._columns.items()}
+        by_coordinate = {name: ("coordinate", values) for name, values in self._columns().items()}
         return xr.Dataset({**by_coordinate, **numbers}, {"coordinate": self._index}, texts)
 
     def plot(self, ax: Any = None) -> Any:
         """Plot the first rows of `summary`. A dot outside the band is a conflict; a long bar means that it
         changed the answer."""
-        table = self._labelled().head(_SHOWN)
+        table = self._labelled(False).head(_SHOWN)
         ax, rows = new_axes(ax, (7, 1.4 + 0.3 * len(table))), np.arange(len(table))
         ax.axvspan(-self.threshold, self.threshold, color="0.92", label="no conflict")
         ax.axvline(0, color="0.6", linewidth=0.8)
@@ -276,23 +302,27 @@ class Adversary:
         return ax
 
     def _page(self) -> Page:
-        gap, table = self.gap, self._labelled().round(2)
+        table = self._labelled(self._has_guide).round(2)
         # Shares of next to nothing are noise.
-        if not gap.value > _NOTABLE_GAP + 2 * gap.se:
+        if self._has_guide and not self.gap.value > _NOTABLE_GAP + 2 * self.gap.se:
             table = table.drop(columns="flatness_share", errors="ignore")
         paragraphs = [f"{title}: {meaning}." for title, meaning in (_COLUMNS[name] for name in table)]
-        size = {"estimate": f"{gap.value:.2g} ± {gap.se:.1g}", "at least": f"at least {gap.value:.2g}"}
-        paragraphs.append(
-            f"The objective is {self.objective:.5g}: an expected loss of {self.expected_loss:.5g} plus a "
-            f"divergence of {self.divergence:.5g}."
-            + (
-                f" With no guide it would be {size[gap.status]} lower, by {gap.method}."
-                if gap.status in size
-                else ""
-            )
-        )
+        paragraphs += [self._of_the_objective()] if self._has_guide else []
         titled = table.rename(columns={name: title for name, (title, _) in _COLUMNS.items()})
         return Page(["Adversary's report on the priors and the guide.", *self.sentences], titled, paragraphs)
+
+    def _of_the_objective(self) -> str:
+        gap = self.gap
+        size = {"estimate": f"{gap.value:.2g} ± {gap.se:.1g}", "at least": f"at least {gap.value:.2g}"}
+        lower = (
+            f" With no guide it would be {size[gap.status]} lower, by {gap.method}."
+            if gap.status in size
+            else ""
+        )
+        return (
+            f"The objective is {self.objective:.5g}: an expected loss of {self.expected_loss:.5g} plus a "
+            f"divergence of {self.divergence:.5g}.{lower}"
+        )
 
     def __repr__(self) -> str:
         return self._page().text()

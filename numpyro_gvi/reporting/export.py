@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.duality.game import Game
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.reporting import groups
 from numpyro_gvi.reporting.adversary import Adversary
@@ -60,5 +59,5 @@ def _of_the_data(
     )
     if "adversary" in wanted and has_game and live.status != "diverged":
         labels = dimensions.labelled(fitted.labels, unconstrained=True)
-        found["adversary"] = Adversary(Game(live.guided.fitted, rng_key), False, labels).to_dataset()
+        found["adversary"] = Adversary(live, rng_key, False, labels).to_dataset()
     return found

@@ -15,19 +15,22 @@ from numpyro_gvi.foundation.keys import stream, streams
 from numpyro_gvi.reporting.labels import OTHER_CHAIN, ExportNames, relabelled, storable
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.result.row_terms import follows_bayes_rule
+from numpyro_gvi.result.row_terms import follows_bayes_rule, kl_weight
 from numpyro_gvi.result.row_weights import SiteRows
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.predictive import replicate
 from numpyro_gvi.tracing.program import Noise
+from numpyro_gvi.tracing.top_level import top_level
 from numpyro_gvi.tracing.wrappers import innermost, over_event
 
 Groups = dict[str, dict[str, Any]]
 
 #: The groups that have draws; the last three for each row.
-DRAWN = ("posterior", "prior", "posterior_predictive", "log_likelihood", "pointwise_loss")
+DRAWN = ("posterior", "prior", "log_prior", "posterior_predictive", "log_likelihood", "pointwise_loss")
 MOST_BYTES = 8 * 2**30
+# The whole loss of each draw, which `datasets` puts beside the log-likelihood.
+_LOSS = "minus_loss"
 _PLAIN_LOO_IS_WRONG = "NotBayesRule: az.loo and az.waic are wrong for these draws. Use posterior.loo(rng_key)"
 
 
@@ -40,7 +43,18 @@ def groups_at(fitted: Fitted, run: ModelRun, rng_key: Array, wanted: tuple[str, 
     run = fitted.completed(run, rng_key)
     by_row = fitted.by_rows(partial(_groups_of_rows, fitted), run, rng_key)
     found = by_row | {"posterior": site_values(fitted.layout, run)}
-    return {name: found[name] for name in found if name in wanted}
+    if "log_prior" in wanted:
+        found["log_prior"] = _log_priors(fitted, run)
+    if "log_likelihood" in wanted:
+        found[_LOSS] = {_LOSS: fitted.loss(run, rng_key)}
+    return {name: found[name] for name in found if name in (*wanted, _LOSS)}
+
+
+def _log_priors(fitted: Fitted, run: ModelRun) -> dict[str, Array]:
+    """Only the top-level ones, as a power of a prior that pools groups is another model."""
+    sites = (run.sites[name] for name in top_level(fitted.program.model))
+    factors = {name: run.log_prior(name) for name in fitted.objective.prior_factors}
+    return {site["name"]: site["fn"].log_prob(site["value"]) for site in sites} | factors
 
 
 def _groups_of_rows(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
@@ -166,12 +180,24 @@ def _observed_data(fitted: Fitted) -> dict[str, np.ndarray]:
 def datasets(
     fitted: Fitted, drawn: Groups, rows: dict[str, SiteRows], dimensions: Dimensions, with_data: bool = True
 ) -> dict[str, Any]:
-    groups = {name: dimensions.dataset(arrays, ("chain", "draw")) for name, arrays in drawn.items() if arrays}
-    if "log_likelihood" in groups and not follows_bayes_rule(fitted):
+    drawn, leading = dict(drawn), ("chain", "draw")
+    # Only under KL is the optimum a product of prior and loss, whose powers reweight the draws.
+    loss, weight = drawn.pop(_LOSS, None), None if fitted.program.pieces.points else kl_weight(fitted)
+    if weight is None:
+        drawn.pop("log_prior", None)
+    groups = {name: dimensions.dataset(arrays, leading) for name, arrays in drawn.items() if arrays}
+    if not follows_bayes_rule(fitted):
         # ArviZ cannot reweight draws that have no `chain`. Before it finds that out it refuses a second
         # variable, and quotes its name. Both hold after netCDF.
-        renamed = groups["log_likelihood"].rename(chain=OTHER_CHAIN)
-        groups["log_likelihood"] = renamed.assign({_PLAIN_LOO_IS_WRONG: 0.0})
+        if "log_likelihood" in groups:
+            renamed = groups["log_likelihood"].rename(chain=OTHER_CHAIN)
+            groups["log_likelihood"] = renamed.assign({_PLAIN_LOO_IS_WRONG: 0.0})
+        if loss and weight:
+            name = _LOSS + "_" * (_LOSS in dimensions.names)
+            total = dimensions.dataset({name: -loss[_LOSS] / weight}, leading)
+            groups["log_likelihood"] = (
+                groups.get("log_likelihood", total).merge(total).assign({_PLAIN_LOO_IS_WRONG: 0.0})
+            )
     if with_data and (observed := _observed_data(fitted)):
         groups["observed_data"] = dimensions.dataset(observed)
     if rows:

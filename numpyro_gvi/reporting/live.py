@@ -16,6 +16,7 @@ from numpyro_gvi.reporting.arrangement import arranged
 from numpyro_gvi.reporting.groups import Dimensions
 from numpyro_gvi.reporting.labels import relabelled, row_index
 from numpyro_gvi.reporting.of_chains import chains_table
+from numpyro_gvi.reporting.of_priors import PriorsReport, let_go_text
 from numpyro_gvi.reporting.of_rows import rows_paragraphs
 from numpyro_gvi.reporting.tables import summary_table
 from numpyro_gvi.reporting.text import (
@@ -76,6 +77,10 @@ class Live:
     def guided(self) -> Result:
         """The best answer that has a density."""
         return self.result if self.result.chains is None else path.with_best_guide(self.result)
+
+    @cached_property
+    def priors(self) -> PriorsReport:
+        return PriorsReport(self.result)
 
     def with_data(self) -> Self:
         if not self.has_data:
@@ -171,6 +176,7 @@ class Live:
                     heading.append(discounted_text(name, rows.weights, self.indices[name]))
             heading += rows_paragraphs(result)
         heading += [groups_text(name, *found) for name, found in self.group_weights.items()]
+        heading += let_go_text(result)
         paragraphs = [guide_text(result, self.check), *choices_text(result)]
         paragraphs.append("Loss: {loss}. Divergence: {divergence}.".format(**self.description))
         paragraphs += (

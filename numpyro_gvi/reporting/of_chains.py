@@ -65,7 +65,7 @@ def chain_datasets(
     import xarray as xr
 
     points = np.concatenate(chains.points)
-    by_row = len(set(wanted) & set(groups.DRAWN[2:]))
+    by_row = len(set(wanted) & set(groups.DRAWN[-3:]))
     if (needed := by_row * points.itemsize * len(points) * fitted.layout.rows) > groups.MOST_BYTES:
         raise GVIError(
             f"{len(points):,} draws for each of {fitted.layout.rows:,} rows would take "

@@ -22,8 +22,6 @@ class Slopes(NamedTuple):
     points: np.ndarray
     loss: np.ndarray
     prior: np.ndarray
-    #: The part of `prior` that comes from the priors of a coordinate's children.
-    children: np.ndarray
     #: The gradient of the guide's log-density; NaN if that is known only at its draws.
     guide: np.ndarray
 
@@ -50,8 +48,6 @@ class Slopes(NamedTuple):
 
 @sized_jit(2)
 def _gradients(fitted: Fitted, rng_key: Array, count: int) -> tuple[Array, ...]:
-    layout = fitted.layout
-    dependent = [name for name, latent in layout.latents.items() if latent.parents - {name}]
     invertible = all(piece.invertible for piece in fitted.program.pieces.pieces)
 
     def at_draw(noise: Noise) -> tuple[Array, ...]:
@@ -59,20 +55,12 @@ def _gradients(fitted: Fitted, rng_key: Array, count: int) -> tuple[Array, ...]:
 
         def terms(point: Array) -> tuple[Array, ...]:
             run = fitted.model_at(point)
-            return (
-                fitted.loss(run, noise.key),
-                -fitted.log_prior(run),
-                *(-run.log_joint_prior([k]) for k in dependent),
-            )
+            return fitted.loss(run, noise.key), -fitted.log_prior(run)
 
-        values, pull_back = jax.vjp(terms, pair.point)
-        units = np.eye(len(values), dtype=pair.point.dtype)
-        loss, prior, *of_children = (pull_back(tuple(unit))[0] for unit in units)
-        children = jnp.zeros_like(loss)
-        for name, gradient in zip(dependent, of_children, strict=True):
-            children += gradient.at[layout.indices([name])].set(0.0)
+        pull_back = jax.vjp(terms, pair.point)[1]
+        loss, prior = (pull_back(tuple(unit))[0] for unit in np.eye(2, dtype=pair.point.dtype))
         guide = jax.grad(pair.log_q)(pair.point) if invertible else jnp.full_like(loss, jnp.nan)
-        return pair.point, loss, prior, children, guide
+        return pair.point, loss, prior, guide
 
     return fitted.over_draws(at_draw, rng_key, count, paired=True)
 

@@ -36,6 +36,7 @@ from numpyro_gvi.tracing.contamination import sound, tolerant
 from numpyro_gvi.tracing.headers import Call, Headers, aligned, headers_of
 from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.program import Params, Program
+from numpyro_gvi.tracing.wide_prior import doubting
 
 _WRONG = "This is not the model and guide that were fitted:"
 
@@ -138,6 +139,8 @@ class Restored:
                 f"given {given or 'none'}."
             )
         model = tolerant(model, tuple(record.get("outlying_groups", ())))
+        if names := record.get("doubted_priors"):
+            model = doubting(model, tuple(names))
         self._record, self._model, self._guide = record, model, guide
         self.values: Params = record["values"]
         self._fitted: Fitted | None = None

@@ -24,6 +24,7 @@ from numpyro_gvi.storage.outline import Outline, bind_outline, derived, families
 from numpyro_gvi.tracing.contamination import outlying_names
 from numpyro_gvi.tracing.program import Program
 from numpyro_gvi.tracing.row_names import label_text
+from numpyro_gvi.tracing.wide_prior import doubted_names
 
 _MOST_DRAWS, _MOST_NUMBERS = 10_000, 10**7
 
@@ -79,6 +80,7 @@ def _record_of(fitted: Fitted, guide: Any, static_kwargs: dict[str, Any]) -> dic
     record = {
         "guide": guide_kind(guide),
         "outlying_groups": list(outlying_names(model.fn)),
+        "doubted_priors": list(doubted_names(model.fn)),
         "values": params,
         "mutable": [name for name in fitted.program.mutable_shapes if name != STAGE],
         "families": families(model),

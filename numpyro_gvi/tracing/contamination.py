@@ -21,6 +21,7 @@ from numpyro.primitives import Messenger
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.tracing.model_run import is_continuous_latent
+from numpyro_gvi.tracing.wide_prior import Doubting
 from numpyro_gvi.tracing.wrappers import element_mask, innermost, over_event, typical_value
 
 #: The prior chance that a group is wild, which it then is as likely as not at 3.4 sds from the centre. At
@@ -168,8 +169,9 @@ def tolerant(model: Callable[..., Any], names: tuple[str, ...]) -> Callable[...,
 
 def sound(model: Callable[..., Any]) -> Callable[..., Any]:
     """The model as its author wrote it."""
-    return model.fn if isinstance(model, Tolerant) else model
+    return sound(model.fn) if isinstance(model, Tolerant | Doubting) else model
 
 
 def outlying_names(model: Callable[..., Any]) -> tuple[str, ...]:
+    model = model.fn if isinstance(model, Doubting) else model
     return model.names if isinstance(model, Tolerant) else ()

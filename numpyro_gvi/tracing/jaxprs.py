@@ -29,6 +29,13 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     return (equation for part in nested(jaxpr) for equation in _open(part).eqns)
 
 
+def body_of(equation: Any) -> Any:
+    """The body of a ``jit`` or a ``scan``, whose variables match the equation's one to one; else None."""
+    bodies = [_open(value) for value in equation.params.values() if _is_jaxpr(value)]
+    counts = [(len(own.invars), len(own.outvars)) for own in (*bodies, equation)]
+    return bodies[0] if len(bodies) == 1 and counts[0] == counts[1] else None
+
+
 class Sources:
     """The equations that a jaxpr's variables come from, each within its own ``jit``, loop or branch."""
 

@@ -1,0 +1,1 @@
+"""Letting priors go, to find those that the data contradict."""
