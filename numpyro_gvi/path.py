@@ -21,6 +21,7 @@ from numpyro_gvi.loop.checkpoint import holds_steps
 from numpyro_gvi.loop.optimise import optimise
 from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.objective import Objective
+from numpyro_gvi.priors.wrong_prior import past_excuses, prior_conflict
 from numpyro_gvi.problem.binding import Problem, bind
 from numpyro_gvi.problem.request import Request
 from numpyro_gvi.result.finished import Ending, Result, Solve
@@ -54,12 +55,15 @@ def _stages(problem: Problem, asked: Objective, solve: Solve) -> Iterator[Result
     """Ever better answers."""
     pilot = defended(replace(problem, data=on_device(problem.data)), solve)
     yield pilot
-    result = tune(asked, pilot, solve)
+    result = tune(asked, past_excuses(pilot, solve), solve)
+    result = past_excuses(result, solve) if has_choices(asked) else result
     yield result
     result = result.adding(*doubts(result, pilot))
     yield result
     if problem.request.checks:
-        yield from last_stages(result, solve)
+        for checked in last_stages(result, solve):
+            yield checked
+        yield checked.adding(*prior_conflict(checked))
 
 
 def fit(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:

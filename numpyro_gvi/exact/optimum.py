@@ -13,6 +13,7 @@ from numpyro_gvi.checking.stages import CHECK_FINDINGS
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.schedule import frozen_at
+from numpyro_gvi.divergences.tolerant_kl import is_tolerant
 from numpyro_gvi.duality.floor import Floor, find_floor
 from numpyro_gvi.duality.pool import Quadratic, can_sample_prior
 from numpyro_gvi.errors import GVIError, Refusal
@@ -122,7 +123,9 @@ def _fits(
     request: Request, weight: float, under_kl: bool, args: Any, kwargs: Any
 ) -> tuple[Result, Result, list[Finding]]:
     """A Gaussian fit under KL, the fit that settles the loss, and what to say of them."""
-    plain = request.objective.replace(divergence=KL() if weight == 1 else weight * KL())
+    plain = request.objective
+    if not is_tolerant(plain.divergence):
+        plain = plain.replace(divergence=KL() if weight == 1 else weight * KL())
     anchor = path.fit(request.changed(guide=None, optim=None, objective=plain), args, kwargs).without(
         *CHECK_FINDINGS
     )

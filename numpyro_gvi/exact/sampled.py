@@ -137,6 +137,9 @@ class ExactPosterior:
         found = chain_datasets(fitted, self._chains, checked(rng_key), rows, dimensions)
         # These weights are the guide's, not the chains'.
         found.pop("observation_weights", None)
+        # SMC also serves divergences under which a power of the prior does not reweight the draws.
+        if self.method != "NUTS":
+            found.pop("log_prior", None)
         attrs: dict[str, Any] = self._description | {"method": self.method, "status": self.status}
         if self.value is not None:
             attrs |= {"value": self.value, "value_se": self.value_se}
