@@ -14,7 +14,7 @@ from numpyro_gvi.loop.by_curvature import as_gaussian, best_gaussian
 from numpyro_gvi.result.finished import Result
 
 _DRAWS, _FOR_AN_SD = 32, 256
-# A minimum is reached once a round moves it by fewer sds than this.
+# A minimum is reached once a round moves it by fewer sds than this, or gains fewer nats.
 _ROUNDS, _AT_REST = 6, 0.5
 
 
@@ -99,16 +99,22 @@ def log_odds(one: Basin, other: Basin) -> float:
     return other.free_energy(shared) - one.free_energy(shared)
 
 
+def _nest(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool) -> Nest | None:
+    """Given correlations, a nest may take a location for a scale, whose steps and width it bounds."""
+    alone = root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0)
+    return nest_about(energy, loc, alone, follows_units)
+
+
 def _once(energy: Energy, loc: np.ndarray, root: np.ndarray) -> Basin | None:
     follows = bool(energy.inputs.log_units)
     energy = energy.following(loc, loc[None])[0] if follows else energy
-    nest = nest_about(energy, loc, root, follows)
+    nest = _nest(energy, loc, root, follows)
     if (
         nest is None
         and len(loc) <= FULL_RANK_LIMIT
         and (found := best_gaussian(energy, loc, root, follows, True))
     ):
-        nest = nest_about(*found[:3], follows)
+        nest = _nest(*found[:3], follows)
         return Basin.of_nest(nest) if nest else Basin(*found[:3])
     return nest and Basin.of_nest(nest)
 
@@ -120,9 +126,9 @@ def followed(energy: Energy, loc: np.ndarray, root: np.ndarray, rounds: int = _R
     for _ in range(rounds):
         if (later := _once(energy, loc, root)) is None or not np.isfinite(later.sd).all():
             break
-        if found and not log_odds(later, found) > 0:
+        if not (gain := log_odds(later, found) if found else np.inf) > 0:
             break
         found, before, (loc, root) = later, loc, (later.mean, later.root)
-        if later.distance(before) < _AT_REST:
+        if later.distance(before) < _AT_REST or gain < _AT_REST:
             break
     return found

@@ -8,6 +8,7 @@ from numpyro_gvi.priors.inquiry import LARGE_DRAG
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.site_draws import sites_at
+from numpyro_gvi.tracing.top_level import top_level
 
 _SHOWN = 3
 
@@ -30,15 +31,24 @@ def in_own_units(fitted: Fitted, points: np.ndarray) -> np.ndarray:
 
 
 def changes_text(fitted: Fitted, labels: list[str], free: np.ndarray, held: np.ndarray, freed: Basin) -> str:
-    """Where the ``free`` coordinates go, and the other sites that move furthest, the small ones first."""
-    drag, (before, after) = (
-        np.abs(freed.mean - held) / freed.sd,
-        in_own_units(fitted, np.stack([held, freed.mean])),
+    """Where the ``free`` coordinates go, and what had absorbed the conflict."""
+    layout, drag = fitted.layout, np.abs(freed.mean - held) / freed.sd
+    moved = {}
+    for name in layout.latents:
+        own = layout.indices([name])
+        if (own := own[~free[own] & (drag[own] > LARGE_DRAG)]).size:
+            moved[name] = own[np.argmax(drag[own])]
+    # Groups' effects only follow their scale.
+    shared = [
+        place
+        for name, place in moved.items()
+        if name not in layout.effects or name in top_level(fitted.program.model)
+    ]
+    shown = (
+        sorted(places, key=lambda place: -drag[place])[:_SHOWN]
+        for places in (np.flatnonzero(free), shared or moved.values())
     )
-    sites = sorted((fitted.layout.indices([name]) for name in fitted.layout.latents), key=len)
-    furthest = [own[np.argmax(np.where(free[own], 0, drag[own]))] for own in sites if not free[own].all()]
-    others = [place for place in furthest if not free[place] and drag[place] > LARGE_DRAG]
-    own = [place for place in np.argsort(-drag) if free[place]]
+    before, after = in_own_units(fitted, np.stack([held, freed.mean]))
     return "; ".join(
-        f"{labels[i]} is {after[i]:.4g}, not {before[i]:.4g}" for i in (*own[:_SHOWN], *others[:_SHOWN])
+        f"{labels[i]} is {after[i]:.4g}, not {before[i]:.4g}" for places in shown for i in places
     )

@@ -65,15 +65,20 @@ class Inquiry:
         self.beliefs = Beliefs(
             self._energy, list(known if names is None else names), self.fit.mean, self.fit.sd
         )
+        self._chains = result.chains
         self.lost: list[str] = []
         self._known: dict[bytes, Account | None] = {}
 
     def _holding(self, basin: Basin, twins: Twins, free: np.ndarray) -> list[str]:
         """The sites whose priors are not idle."""
-        term = np.isin(basin.energy.sites, self.beliefs.names)
+        term, draws = np.isin(basin.energy.sites, self.beliefs.names), basin.draws
+        if self._chains is not None and basin.distance(self.fit.mean) < APART:
+            # A nest can be too narrow along a ridge, which is just where a prior holds.
+            points = np.concatenate(self._chains.points)
+            draws = points[:: 1 + len(points) // len(draws)].astype(float)
         with np.errstate(all="ignore"):
-            slopes = basin.energy.gradients(basin.draws, term) - twins.at(basin.draws)[1]
-            changes = np.where(free, 0, slopes * (basin.draws - basin.mean))
+            slopes = basin.energy.gradients(draws, term) - twins.at(draws)[1]
+            changes = np.where(free, 0, slopes * (draws - draws.mean(0)))
             sizes = {k: np.mean(changes[:, own].sum(1) ** 2) for k, own in self.beliefs.places.items()}
         return [name for name, size in sizes.items() if not size < _IDLE**2]
 
@@ -140,12 +145,17 @@ class Inquiry:
         return basin.mean if kl_weight(self._fitted) and basin.distance(median) < APART else median
 
     def _steps(self, account: Account, cost: float) -> Iterator[Account | None]:
-        """Each prior that holds is let go, and all at once, as two may share an excuse. Or one comes back."""
+        """Each prior that holds is let go, and then all, as two may share an excuse. Or one comes back."""
         beliefs, (free, basin) = self.beliefs, account
         holding = self._holding(basin, beliefs.twins, free)
-        self.lost = [name for name in holding if not self._account(free | beliefs.flags([name]), basin)]
-        for names in [[name] for name in holding] + [holding] * (len(holding) > 1):
-            yield (wider := self._account(free | beliefs.flags(names), basin))
+        alone = {name: self._account(free | beliefs.flags([name]), basin) for name in holding}
+        self.lost = [name for name, found in alone.items() if found is None]
+        # The step that went furthest has the least way left to go.
+        near = max(
+            (basin, *(own.basin for own in alone.values() if own)), key=lambda own: own.distance(basin.mean)
+        )
+        for names in [[name] for name in holding] + [beliefs.names]:
+            yield (wider := self._account(free | beliefs.flags(names), near))
             if wider and len(np.unique(beliefs.units[wider.free & ~free])) > 1:
                 chosen = free.copy()
                 for name in names:

@@ -59,9 +59,10 @@ def _flows(jaxpr: Any, inputs: list[_Flow]) -> list[_Flow]:
 
 
 def _is_pooled_by_parents(layout: Layout, latent: Latent) -> bool:
-    """A parent that the likelihood reads too, as the noise of a conjugate prior, only sets the units."""
-    read = frozenset().union(*(own for site in layout.observed.values() for own in site.parameter_parents))
-    return bool(latent.parents - ((latent.spread_parents | latent.support_parents) & read))
+    """The likelihood's own noise, as a conjugate prior's parent, only sets the units."""
+    parameters = (own for site in layout.observed.values() for own in site.parameter_parents)
+    noises = frozenset().union(*(own for own in parameters if latent.name not in own))
+    return bool(latent.parents - ((latent.spread_parents | latent.support_parents) & noises))
 
 
 def _may_be_effects(latent: Latent, run: ModelRun) -> bool:

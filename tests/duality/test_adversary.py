@@ -111,21 +111,21 @@ def test_a_collinear_pair_is_named_among_hundreds():
     assert np.flatnonzero(adversary.understatement["theta"] > 2).tolist() == [7, 9]
 
 
-@pytest.mark.parametrize(
-    ("divergence", "z", "drag", "words"),
-    [
-        (KL(), [0.6932, 4.6555, -0.0912], [0.3466, 2.3278, -0.0456], "Check that prior"),
-        (Renyi(0.5), [0.5420, 5.4090, -0.2693], [0.2292, 1.0185, -0.1144], "mostly follows the data"),
-    ],
-    ids=["KL", "Renyi"],
-)
-def test_a_conflict_is_named(divergence, z, drag, words):
-    posterior = fit(
-        quadratic, banded(3, 0.3, 4), np.array([0.5, 6, -0.5]), guide=mean_field, divergence=divergence
-    )
+@pytest.mark.parametrize("divergence", [KL(), Renyi(0.5)], ids=["KL", "Renyi"])
+def test_a_conflict_is_named(divergence):
+    hessian, mle = banded(3, 0.3, 4), np.array([0.5, 6, -0.5])
+    posterior = quiet_fit(quadratic, hessian, mle, guide=mean_field, divergence=divergence)
     adversary = posterior.adversary(KEY)
+    # With the wrong element's prior gone, and then with all of the site's.
+    precision = hessian + np.diag([1.0, 0, 1])
+    z = np.linalg.solve(precision, hessian @ mle)
+    sds = [np.sqrt(np.linalg.inv(own).diagonal()) for own in (precision, hessian)]
+    drag = np.where(
+        [False, True, False],
+        *((own - posterior.params["loc"]) / sd for own, sd in zip((z, mle), sds, strict=True)),
+    )
     np.testing.assert_allclose([adversary.prior_z["theta"], adversary.drag["theta"]], [z, drag], atol=0.02)
-    assert adversary.sentences[0].startswith("theta[1] ") and words in adversary.sentences[0]
+    assert adversary.sentences[0].startswith("theta[1] ") and "Check that prior" in adversary.sentences[0]
 
 
 @slow
@@ -302,8 +302,10 @@ def test_a_conflict_that_a_scale_absorbs_is_traced_to_it():
         mu = numpyro.sample("mu", dist.Normal(0, variance**0.5))
         numpyro.sample("y", dist.Normal(mu, variance**0.5), obs=y)
 
-    adversary = fit(model, 40 + np.random.default_rng(0).normal(size=100)).adversary(KEY)
-    assert abs(adversary.drag["mu"]) < 2 and any("variance" in sentence for sentence in adversary.sentences)
+    y = 40 + np.random.default_rng(0).normal(size=100)
+    said = quiet_fit(model, y).adversary(KEY).sentences
+    assert said[0].startswith("mu lies") and "Check that prior" in said[0]
+    assert float(said[1].split("variance is ")[1].split(",")[0]) == pytest.approx(y.var(), rel=0.05)
 
 
 @pytest.mark.parametrize("shape", [-0.3, 0.3, 1.0])
