@@ -15,7 +15,7 @@ from numpyro_gvi import BetaLoss, CRPSLoss, GVIError
 from numpyro_gvi.reporting import export
 from numpyro_gvi.result import site_draws
 from tests import zoo
-from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
+from tests.models import KEY, PHONES, Y, fit, normal_mean, quiet_fit, regression
 
 X, CALLS = PHONES
 YEARS = np.arange(1950, 1974)
@@ -106,7 +106,7 @@ def test_coords_and_dims(phones):
 
 
 def test_an_export_computes_only_the_groups_that_are_asked_for(phones, data, monkeypatch):
-    monkeypatch.setattr(export, "Game", None)
+    monkeypatch.setattr(export, "Adversary", None)
     chosen = phones.to_inference_data(KEY, data["posterior"].sizes["draw"], groups=["log_likelihood"])
     np.testing.assert_allclose(chosen["log_likelihood"]["y"], data["log_likelihood"]["y"], rtol=1e-4)
     assert not hasattr(chosen, "posterior") and not hasattr(chosen, "observed_data")
@@ -185,7 +185,7 @@ def test_site_names_stay_text():
     def model(y):
         numpyro.sample("y", dist.Normal(numpyro.sample(name, dist.Normal(0, 0.1)), 1), obs=y)
 
-    posterior = fit(model, Y + 20)
+    posterior = quiet_fit(model, Y + 20)
     adversary = posterior.adversary(KEY)
     for html in (posterior._repr_html_(), adversary._repr_html_()):
         assert "&lt;b&gt;$x_{$" in html and "<b>$" not in html

@@ -14,14 +14,15 @@
 # # A wrong prior
 #
 # The loss decides what bad data can do, and the divergence decides what a bad prior can do. Here a
-# regression's prior moves away from the truth, under KL, under a down-weighted KL and under Rényi's
-# divergence. The claim of Knoblauch, Jewson and Damoulas is that Rényi acts like KL under a good prior and
+# regression's prior moves away from the truth, under KL, a down-weighted KL, Rényi's divergence and
+# `TolerantKL`. The claim of Knoblauch, Jewson and Damoulas is that Rényi acts like KL under a good prior and
 # discounts a bad one, while a down-weighted KL only makes the posterior narrower.
 #
 # The data are simulated.
 
 # %%
 import os
+import warnings
 
 import jax
 import matplotlib.pyplot as plt
@@ -32,7 +33,8 @@ import pandas as pd
 from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
-from numpyro_gvi import GVI, KL, Renyi
+from numpyro_gvi import GVI, KL, Renyi, TolerantKL
+from numpyro_gvi.findings import PriorConflict
 
 SMALL = bool(os.environ.get("GVI_SMALL"))
 key, rng = jax.random.key(0), np.random.default_rng(0)
@@ -55,10 +57,12 @@ def model(x, prior_mean, y=None):
 # ## Move the prior
 #
 # The prior mean of the first coefficient is off by up to 80, where its sd is about 3. A product weights a
-# divergence. The prior mean is an argument of the model, so moving it compiles nothing.
+# divergence. The prior mean is an argument of the model, so moving it compiles nothing. A fit that a
+# prior has wrecked warns of that, which is silenced here.
 
 # %%
-divergences = {"KL": 1.0 * KL(), "0.5 KL": 0.5 * KL(), "Rényi 0.5": Renyi(0.5)}
+warnings.simplefilter("ignore", PriorConflict)
+divergences = {"KL": 1.0 * KL(), "0.5 KL": 0.5 * KL(), "Rényi 0.5": Renyi(0.5), "Tolerant": TolerantKL()}
 engines = {name: GVI(model, AutoNormal(model), divergence=each) for name, each in divergences.items()}
 errors = [0, 40] if SMALL else [0, 5, 10, 20, 40, 80]
 fits = {
@@ -87,7 +91,8 @@ plt.show()
 # %% [markdown]
 # With a good prior, Rényi's curve hides KL's. As the prior moves, KL follows it, and also explains the
 # conflict away as noise: the variance, which is truly 1, grows past 10 at an error of 40. Rényi's coefficient
-# stays put, though its noise variance grows too, by less.
+# stays put, though its noise variance grows too, by less. `TolerantKL` lets the wrong prior go, so both
+# stay put.
 #
 # So the claim about Rényi holds. The other holds in part: halving KL does halve the bias, but the bias still
 # grows in step with the error, and the posterior is too narrow even when the prior is right.
@@ -103,8 +108,8 @@ for error in errors:
 # ## The adversary's report
 #
 # With real data you do not know that the prior is wrong. The adversary's report asks two things of each
-# coordinate. `prior_z` says how far out in its prior the fit lies: is there a conflict? `drag` says by how
-# many standard errors the prior holds it from where the data point: does the conflict matter?
+# coordinate. `prior_z` says how far out in its prior the data put it: is there a conflict? `drag` says by
+# how many standard errors the fit would move if the prior let go: does the conflict matter?
 
 # %%
 figure, axes = plt.subplots(3, figsize=(7, 6), layout="constrained")
@@ -116,6 +121,6 @@ for ax, (name, error) in zip(axes, [("KL", 0), ("KL", 40), ("Rényi 0.5", 40)], 
 plt.show()
 
 # %% [markdown]
-# Both fits under the wrong prior flag `b[0]`, and rightly leave `b[1]` alone. A small drag is not an
-# all-clear here. This prior ties the coefficients to the variance, so a conflict inflates the very standard
-# errors in which drag is measured. Read the variance's row too, and treat any flagged prior as one to fix.
+# Both fits under the wrong prior flag `b[0]`, and rightly leave `b[1]` alone. The variance has a long bar
+# and a dot inside the band. This prior ties it to the coefficients, so it absorbed the conflict, though its
+# own prior is sound.

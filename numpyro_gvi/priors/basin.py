@@ -45,7 +45,11 @@ class Basin:
 
     @classmethod
     def of_fit(cls, result: Result) -> Self:
-        return cls.of_nest(result.nest) if result.nest else cls(result.own.energy, *gaussian_near(result))
+        if result.nest:
+            return cls.of_nest(result.nest)
+        loc, root = gaussian_near(result)
+        # A point guide has no width, and a search needs some to begin with.
+        return cls(result.own.energy, loc, root if root.ndim == 2 else np.where(root > 0, root, 0.1))
 
     def _offsets(self, noise: np.ndarray) -> np.ndarray:
         """With a nest's scales held."""

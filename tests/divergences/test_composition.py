@@ -28,7 +28,7 @@ from numpyro_gvi import (
 )
 from tests import zoo
 from tests.divergences.evaluating import Evaluator, isotropic, one_site
-from tests.models import KEY, Y, fit, normal_mean
+from tests.models import KEY, Y, fit, normal_mean, quiet_fit
 
 
 def variance(posterior):
@@ -52,7 +52,7 @@ def test_a_fit_waits_for_its_schedule_and_ends_at_the_last_weight():
 
 
 def test_alpha_may_follow_a_schedule_that_ends_at_kl():
-    posterior = fit(normal_mean, Y + 5, divergence=Renyi(optax.linear_schedule(0.2, 1.0, 500)))
+    posterior = quiet_fit(normal_mean, Y + 5, divergence=Renyi(optax.linear_schedule(0.2, 1.0, 500)))
     assert variance(posterior) == pytest.approx(0.2, rel=0.02)
 
 

@@ -113,10 +113,10 @@ def test_the_bayes_factor_and_the_drag_are_those_of_quadrature(mean):
     )[0]
     wanted = np.log(wide) - stats.norm.logpdf(mean, 0, np.sqrt(1.25))
     assert inquiry._gain(freed, inquiry.first, 0) == pytest.approx(wanted, abs=0.01)
-    assert (
-        inquiry.beliefs.evidence("mu", freed.basin.mean, freed.basin.sd)[0] == pytest.approx(wanted, abs=0.1)
-        or mean > 5
-    )
+    # That takes the law without the prior for Normal, which is true only so far into its tail.
+    if mean <= 5:
+        evidence = inquiry.beliefs.evidence("mu", freed.basin.mean, freed.basin.sd)
+        assert evidence[0] == pytest.approx(wanted, abs=0.1)
     report = posterior.adversary(KEY)
     assert report.drag["mu"] == pytest.approx(mean / 5 / 0.5, abs=0.02)
     assert (report.sentences[0] == QUIET) == (wanted < np.log(10))

@@ -37,7 +37,7 @@ from numpyro_gvi.result.choices import Calibration, PowerCurve
 from numpyro_gvi.storage.likeness import check_likeness, likeness_of
 from numpyro_gvi.storage.loss_record import SavedChoices, choices_of
 from tests import zoo
-from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
+from tests.models import KEY, PHONES, Y, fit, normal_mean, quiet_fit, regression
 from tests.release.test_programs import line
 from tests.storage import version_3
 
@@ -222,7 +222,7 @@ def grouped(table):
 @pytest.mark.parametrize("held", [dict, pd.DataFrame])
 def test_latents_that_depend_on_the_data_are_kept_as_draws(held, tmp_path):
     table = held({"group": np.array([0, 0, 1, 1]), "y": np.array([2.0, 4, 6, 8])})
-    loaded = reloaded(fit(grouped, table), tmp_path, grouped)
+    loaded = reloaded(quiet_fit(grouped, table), tmp_path, grouped)
     np.testing.assert_allclose(loaded.sample(KEY, 4000)["mu"].mean(0), [2, 14 / 3], atol=0.04)
     predicted = loaded.predict(KEY, table, num_samples=4000)["y"]
     np.testing.assert_allclose([predicted[:, 3].mean(), predicted[:, 3].var()], [14 / 3, 4 / 3], atol=0.1)
