@@ -101,7 +101,7 @@ def best_gaussian(
     return None
 
 
-def _as_gaussian(nest: Nest) -> tuple[np.ndarray, np.ndarray]:
+def as_gaussian(nest: Nest) -> tuple[np.ndarray, np.ndarray]:
     surrogate, pattern = nest.surrogate, nest.surrogate.pattern
     loc, narrowing = surrogate.given.mean, np.minimum(1, _WIDEST_SCALE / np.linalg.norm(nest.root, axis=1))
     if len(loc) > FULL_RANK_LIMIT:
@@ -123,7 +123,7 @@ def settled(
     if nest is None and len(loc) <= FULL_RANK_LIMIT:
         found = best_gaussian(energy, loc, root, follows_units, roughly)
         nest = nest_about(*found[:3], follows_units) if found and nests else None
-    return found if nest is None else Settled(nest.energy, *_as_gaussian(nest), nest.history, nest)
+    return found if nest is None else Settled(nest.energy, *as_gaussian(nest), nest.history, nest)
 
 
 def by_curvature(problem: Problem, reached: Reached) -> Result | None:
