@@ -1,7 +1,6 @@
 """Generalized Variational Inference for NumPyro."""
 
 from numpyro_gvi import findings
-from numpyro_gvi.diagnostics.bound import Bound
 from numpyro_gvi.divergences.aggregate import Aggregate
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.divergences.f_divergence import FDivergence, JensenShannon, ReverseKL, TotalVariation
@@ -9,6 +8,7 @@ from numpyro_gvi.divergences.fisher import Fisher
 from numpyro_gvi.divergences.ipm import IPM
 from numpyro_gvi.divergences.kl import KL, McAllester
 from numpyro_gvi.divergences.mmd import MMD
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.divergences.per_site import PerSite
 from numpyro_gvi.divergences.power import AlphaDivergence, ChiSquared, Hellinger, PowerDivergence
 from numpyro_gvi.divergences.renyi import Renyi
@@ -33,12 +33,12 @@ from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.losses.simulator import Simulator
 from numpyro_gvi.losses.unnormalized import Unnormalized
 from numpyro_gvi.objective import GeneralizedELBO
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.posterior import Posterior
 from numpyro_gvi.predictor import Predictor
+from numpyro_gvi.problem.batches import Batches
 from numpyro_gvi.reporting.adversary import Adversary
+from numpyro_gvi.reporting.bound import Bound
 from numpyro_gvi.reporting.influence import Influence
-from numpyro_gvi.supply.batches import Batches
 from numpyro_gvi.sweep import Sweep
 from numpyro_gvi.tracing.observations import Observation
 

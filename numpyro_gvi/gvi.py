@@ -17,6 +17,8 @@ from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.errors import GVIError, warn
 from numpyro_gvi.exact.optimum import exact_posterior
 from numpyro_gvi.exact.sampled import ExactPosterior
+from numpyro_gvi.fitting.initial_state import begin
+from numpyro_gvi.fitting.stock import run_stock
 from numpyro_gvi.foundation.archive import PathLike
 from numpyro_gvi.foundation.compiling import recalled, remembered
 from numpyro_gvi.foundation.isolation import HANDLERS, undebugged
@@ -24,17 +26,15 @@ from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.guides.default import as_users_see_it
 from numpyro_gvi.guides.laplace import lend_objective
-from numpyro_gvi.loop.stock import run_stock
 from numpyro_gvi.objective import GeneralizedELBO, Objective
 from numpyro_gvi.posterior import Posterior
+from numpyro_gvi.problem import stepper as stepping
 from numpyro_gvi.problem.binding import Problem, bind
+from numpyro_gvi.problem.default_optimiser import stand_in
 from numpyro_gvi.problem.request import MAX_STEPS, Request
+from numpyro_gvi.problem.stepper import RESERVED, Stepper, tracker_of
 from numpyro_gvi.reporting.live import Live
 from numpyro_gvi.result.finished import Ending, Result
-from numpyro_gvi.start.initial_state import begin
-from numpyro_gvi.step import stepper as stepping
-from numpyro_gvi.step.default_optimiser import stand_in
-from numpyro_gvi.step.stepper import RESERVED, Stepper, tracker_of
 from numpyro_gvi.sweep import Sweep, fit_each, pairings, reported
 from numpyro_gvi.tracing.arguments import Data, foreign_kinds, readings
 from numpyro_gvi.tracing.contamination import tolerant

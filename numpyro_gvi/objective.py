@@ -11,6 +11,7 @@ from numpyro.infer import ELBO
 
 from numpyro_gvi.divergences.divergence import Divergence, Estimate, checked_divergence
 from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.divergences.pair.view import Auxiliaries, Inputs, Occasion, Pair
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import COSTLY_LOSS, remembered
 from numpyro_gvi.foundation.keys import checked, fixed_key, stream
@@ -20,7 +21,6 @@ from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.loss import Loss, RowLosses
 from numpyro_gvi.losses.row_rules import RowRules
-from numpyro_gvi.pair.view import Auxiliaries, Inputs, Occasion, Pair
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import laplace_in
 from numpyro_gvi.tracing.component_sums import over_components

@@ -8,28 +8,28 @@ import numpy as np
 from jax import Array
 from numpyro.infer.svi import SVIRunResult
 
-from numpyro_gvi.assessment.assess import assess, ending_of_run
+from numpyro_gvi.checking.assess import assess, ending_of_run
 from numpyro_gvi.checking.stages import last_stages, may_be_rough, refined, with_nested_guide
-from numpyro_gvi.defences.defend import defended, doubts
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import Interrupted, OutliersFeedBack
+from numpyro_gvi.fitting.by_curvature import by_curvature
+from numpyro_gvi.fitting.checkpoint import holds_steps
+from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature
+from numpyro_gvi.fitting.landscape import MOST_FOR_NEWTON
+from numpyro_gvi.fitting.optimise import optimise
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
-from numpyro_gvi.loop.by_curvature import by_curvature
-from numpyro_gvi.loop.checkpoint import holds_steps
-from numpyro_gvi.loop.optimise import optimise
 from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.priors.wrong_prior import past_excuses, prior_conflict
 from numpyro_gvi.problem.binding import Problem, bind
+from numpyro_gvi.problem.placement import Placement, as_state
 from numpyro_gvi.problem.request import Request
+from numpyro_gvi.problem.stepper import RESERVED, Tracker, tracker_of
 from numpyro_gvi.result.finished import Ending, Result, Solve
-from numpyro_gvi.start.initial_state import begin, goes_by_curvature
-from numpyro_gvi.start.landscape import MOST_FOR_NEWTON
-from numpyro_gvi.step.placement import Placement, as_state
-from numpyro_gvi.step.stepper import RESERVED, Tracker, tracker_of
-from numpyro_gvi.tuning.tune import calibrates, check_choices, pilot_objective, tune
+from numpyro_gvi.robust.defend import defended, doubts
+from numpyro_gvi.robust.tune import calibrates, check_choices, pilot_objective, tune
 
 _INTERRUPTED = (
     "It was interrupted before it had made its choices and its check. To go on, call fit with "

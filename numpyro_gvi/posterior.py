@@ -8,10 +8,6 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.checking.stages import checked_result, refined
-from numpyro_gvi.defences.automatic_power import POWERS
-from numpyro_gvi.diagnostics.bound import Bound, pac_bayes_bound
-from numpyro_gvi.diagnostics.linear_response import LinearResponse
-from numpyro_gvi.diagnostics.loo import leave_out
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import judge
 from numpyro_gvi.foundation.archive import PathLike, write_archive
@@ -22,11 +18,14 @@ from numpyro_gvi.predictor import Predictor
 from numpyro_gvi.reporting import plots
 from numpyro_gvi.reporting.adversary import Adversary
 from numpyro_gvi.reporting.arviz_data import to_arviz
+from numpyro_gvi.reporting.bound import Bound, pac_bayes_bound
 from numpyro_gvi.reporting.elpd import to_elpd
 from numpyro_gvi.reporting.export import exported
 from numpyro_gvi.reporting.groups import Dimensions
 from numpyro_gvi.reporting.influence import Influence
+from numpyro_gvi.reporting.linear_response import LinearResponse
 from numpyro_gvi.reporting.live import Live
+from numpyro_gvi.reporting.loo import leave_out
 from numpyro_gvi.reporting.tables import shares_table
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.choices import Calibration, PowerCurve
@@ -34,6 +33,7 @@ from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.levels import units_of
 from numpyro_gvi.result.row_terms import data_site, require_rows, require_smooth_guide, require_spread
 from numpyro_gvi.result.row_weights import announced, lacks_meaning, no_weights
+from numpyro_gvi.robust.automatic_power import POWERS
 from numpyro_gvi.storage.restored import Restored
 from numpyro_gvi.storage.snapshot import content_of
 from numpyro_gvi.tracing.row_names import index_for, row_labels

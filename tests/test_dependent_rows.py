@@ -10,7 +10,7 @@ import pytest
 from numpyro.contrib.control_flow import scan
 
 from numpyro_gvi import BetaLoss, GammaLoss, Posterior
-from numpyro_gvi.defences.feedback import _replaced
+from numpyro_gvi.robust.feedback import _replaced
 from tests.models import KEY, fit
 
 LOSS, SPIKES = GammaLoss(0.3), np.arange(10, 300, 20)

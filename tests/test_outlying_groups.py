@@ -11,8 +11,8 @@ from scipy import integrate, stats
 from scipy.special import softmax
 
 from numpyro_gvi import GVI, Batches, BetaLoss, CRPSLoss, GVIError, LogLoss, Posterior, findings
+from numpyro_gvi.robust.wild_groups import suspects_among
 from numpyro_gvi.tracing.contamination import WILD_SHARE, Contaminated
-from numpyro_gvi.tuning.wild_groups import suspects_among
 from tests.models import KEY, fit
 
 GROUPS, EACH, NOISE, LEVELS = 12, 8, 0.5, [0.05, 0.5, 0.95]

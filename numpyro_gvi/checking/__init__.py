@@ -1,1 +1,1 @@
-"""Comparing a fit with the exact optimum, and drawing from that optimum."""
+"""What is wrong with a fit that has ended, and chains on the exact optimum to compare it with."""

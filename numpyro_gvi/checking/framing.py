@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from numpyro_gvi.energy.nest import Nest
+from numpyro_gvi.energy.nesting import can_follow, nesting_of, with_small_core
 from numpyro_gvi.foundation.compiling import compiler_options, remembered
 from numpyro_gvi.guides.nested import place, safe_batch
-from numpyro_gvi.hierarchy.nest import Nest
-from numpyro_gvi.hierarchy.nesting import can_follow, nesting_of, with_small_core
 
 # A scale whose log has a larger sd than this makes a funnel, which must be followed exactly.
 _NARROW = 0.2

@@ -7,8 +7,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.assessment.improper import improper_posterior
-from numpyro_gvi.assessment.rivals import rival_minimum
 from numpyro_gvi.checking import check
 from numpyro_gvi.checking.angles import turned_frame
 from numpyro_gvi.checking.check import why_unchecked
@@ -22,7 +20,11 @@ from numpyro_gvi.checking.drawing import (
     draw,
 )
 from numpyro_gvi.checking.framing import Frame, GaussianFrame, frames_of
+from numpyro_gvi.checking.improper import improper_posterior
+from numpyro_gvi.checking.rivals import rival_minimum
 from numpyro_gvi.divergences.schedule import frozen_at
+from numpyro_gvi.energy.nest import Nest, nest_about
+from numpyro_gvi.energy.nesting import nesting_of, with_small_core
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import (
     Finding,
@@ -34,15 +36,13 @@ from numpyro_gvi.findings import (
     Unreliable,
     Unsettled,
 )
+from numpyro_gvi.fitting.by_curvature import best_gaussian
+from numpyro_gvi.fitting.second_stage import nested_problem
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_parts
-from numpyro_gvi.hierarchy.nest import Nest, nest_about
-from numpyro_gvi.hierarchy.nesting import nesting_of, with_small_core
-from numpyro_gvi.loop.by_curvature import best_gaussian
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Ending, Result, Solve
 from numpyro_gvi.result.row_terms import kl_weight
-from numpyro_gvi.start.second_stage import nested_problem
 
 #: What a check can find, and so what a new check or a refinement replaces.
 CHECK_FINDINGS = (GuideMisfit, Unconfirmed, Plateau, Improper)

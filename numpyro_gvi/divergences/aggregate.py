@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_gvi.divergences.divergence import Divergence, Estimate, checked_divergence
+from numpyro_gvi.divergences.pair.requirements import is_subsampled
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.keys import stream
-from numpyro_gvi.pair.requirements import is_subsampled
-from numpyro_gvi.pair.view import Pair
 
 _MOST_ROWS = 256
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.divergences.conjugates import Generator, Vector
+from numpyro_gvi.divergences.pair.requirements import require_proper, require_unscaled
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.divergences.schedule import at_step, number_or_schedule
 from numpyro_gvi.divergences.smooth_forms import Generated, Relative, Smooth
 from numpyro_gvi.errors import GVIError, Refusal, Unavailable
 from numpyro_gvi.foundation.pytree import Node, show
-from numpyro_gvi.pair.requirements import require_proper, require_unscaled
-from numpyro_gvi.pair.view import Pair
 
 #: A bool, as a class's attribute or as a property.
 Flag = Any

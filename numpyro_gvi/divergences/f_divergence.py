@@ -14,12 +14,8 @@ from scipy.special import xlogy
 from numpyro_gvi.divergences.conjugates import Generator, tabulated_generator
 from numpyro_gvi.divergences.divergence import Divergence, Estimate
 from numpyro_gvi.divergences.kl import gaussian_kl
-from numpyro_gvi.divergences.renyi import Renyi
-from numpyro_gvi.errors import GVIError
-from numpyro_gvi.foundation.compiling import remembered
-from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal
-from numpyro_gvi.pair.coordinates import coordinate_log_prior, coordinate_log_q, factorised
-from numpyro_gvi.pair.grids import (
+from numpyro_gvi.divergences.pair.coordinates import coordinate_log_prior, coordinate_log_q, factorised
+from numpyro_gvi.divergences.pair.grids import (
     mean_unless_heavy,
     prior_bulk,
     prior_grid,
@@ -28,8 +24,12 @@ from numpyro_gvi.pair.grids import (
     where_alive,
     wide_grid,
 )
-from numpyro_gvi.pair.requirements import additive_scale, log_ratio_at
-from numpyro_gvi.pair.view import Pair
+from numpyro_gvi.divergences.pair.requirements import additive_scale, log_ratio_at
+from numpyro_gvi.divergences.pair.view import Pair
+from numpyro_gvi.divergences.renyi import Renyi
+from numpyro_gvi.errors import GVIError
+from numpyro_gvi.foundation.compiling import remembered
+from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal
 
 _DRAWS = 64
 # A generator is called up to this |log(q / prior)|, where a square still fits in float32.

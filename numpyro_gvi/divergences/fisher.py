@@ -7,9 +7,9 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from numpyro_gvi.divergences.divergence import Divergence, Estimate
+from numpyro_gvi.divergences.pair.requirements import additive_scale
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal, Gaussian, whiten
-from numpyro_gvi.pair.requirements import additive_scale
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.tracing.wrappers import innermost
 
 _DRAWS = 32

@@ -11,10 +11,10 @@ from jax.lax import stop_gradient
 
 from numpyro_gvi.divergences.divergence import Estimate
 from numpyro_gvi.divergences.metric import Metric
+from numpyro_gvi.divergences.pair.grids import mean_unless_heavy
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.keys import stream
-from numpyro_gvi.pair.grids import mean_unless_heavy
-from numpyro_gvi.pair.view import Pair
 
 _DRAWS = 64
 _WIDTH = 32

@@ -11,6 +11,8 @@ from jax import Array
 
 from numpyro_gvi.divergences.conjugates import Best, Vector, gibbs, of_mcallester
 from numpyro_gvi.divergences.divergence import Divergence, Estimate
+from numpyro_gvi.divergences.pair.requirements import guide_is_masked, log_ratio_at, shared_scale
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.gaussians import (
     DENSE_LIMIT,
@@ -22,8 +24,6 @@ from numpyro_gvi.foundation.gaussians import (
     whiten,
 )
 from numpyro_gvi.foundation.pytree import is_traced, number
-from numpyro_gvi.pair.requirements import guide_is_masked, log_ratio_at, shared_scale
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.tracing.wrappers import element_mask, innermost
 
 

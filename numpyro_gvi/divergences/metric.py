@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_gvi.divergences.divergence import Divergence
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.gaussians import Gaussian
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.tracing.layout import is_real
 
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.foundation.gaussians import Gaussian, Triangular, whiten
 from numpyro_gvi.foundation.keys import stream
 from numpyro_gvi.foundation.numerics import log_mean_exp
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.tracing.gaussian_mixture import Mixture
 
 _DRAWS = 32

@@ -11,11 +11,11 @@ from jax import Array
 from numpyro_gvi.divergences.conjugates import Vector
 from numpyro_gvi.divergences.divergence import Estimate
 from numpyro_gvi.divergences.metric import Metric, safe_sqrt
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.divergences.smooth_forms import KernelDistance, Smooth
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal, Gaussian, Triangular
 from numpyro_gvi.foundation.kernels import RBF, KernelLike, checked_kernel, gram
-from numpyro_gvi.pair.view import Pair
 
 _DRAWS = 64
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpyro_gvi.divergences.divergence import Composite, Divergence, checked_divergence
 from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.pair.view import Pair
 
 
 class PerSite(Composite):

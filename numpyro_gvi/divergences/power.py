@@ -10,12 +10,12 @@ from jax import Array
 
 from numpyro_gvi.divergences.conjugates import Generator, Vector, gibbs, power_generator
 from numpyro_gvi.divergences.divergence import Divergence, Estimate
+from numpyro_gvi.divergences.pair.requirements import log_ratio_at
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.divergences.renyi import BY_PROPOSAL, Renyi
 from numpyro_gvi.divergences.schedule import at_step
 from numpyro_gvi.foundation.numerics import box_cox
 from numpyro_gvi.foundation.pytree import number, show
-from numpyro_gvi.pair.requirements import log_ratio_at
-from numpyro_gvi.pair.view import Pair
 
 # Beyond exp(30) a step follows the tangent, as an optimiser's squared gradient would overflow.
 _LARGEST_LOG = 30.0

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_gvi.divergences.mixture_proposal import log_integral_by_mixture
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.foundation.gaussians import standard_log_prob
 from numpyro_gvi.foundation.keys import stream, streams
 from numpyro_gvi.foundation.numerics import log_mean_exp
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.tracing.private import is_finished_scan_site
 
 _DRAWS = 32

@@ -13,16 +13,26 @@ from numpyro_gvi.divergences.conjugates import Vector, gibbs, of_renyi
 from numpyro_gvi.divergences.divergence import Divergence, Estimate
 from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.mixture_proposal import mixture_renyi
+from numpyro_gvi.divergences.pair.coordinates import (
+    coordinate_log_prior,
+    coordinate_log_q,
+    factorised,
+    prior_centre,
+)
+from numpyro_gvi.divergences.pair.grids import Integrand, log_integral, q_bulk
+from numpyro_gvi.divergences.pair.requirements import (
+    additive_scale,
+    is_subsampled,
+    log_ratio_at,
+    require_unscaled,
+)
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.divergences.proposal import log_integral_by_proposal
 from numpyro_gvi.divergences.schedule import Schedule, at_step, number_or_schedule
 from numpyro_gvi.divergences.smooth_forms import LogOfPower, Smooth
 from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal, Gaussian, LowRank
 from numpyro_gvi.foundation.numerics import box_cox
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.pair.coordinates import coordinate_log_prior, coordinate_log_q, factorised, prior_centre
-from numpyro_gvi.pair.grids import Integrand, log_integral, q_bulk
-from numpyro_gvi.pair.requirements import additive_scale, is_subsampled, log_ratio_at, require_unscaled
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.tracing.layout import is_real
 
 BY_PROPOSAL = "importance sampling from a learned proposal"

@@ -8,10 +8,10 @@ import numpy as np
 from numpyro_gvi.divergences.conjugates import Vector
 from numpyro_gvi.divergences.divergence import Divergence, Estimate, Sum, Weighted
 from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.divergences.per_site import PerSite
 from numpyro_gvi.divergences.smooth_forms import Smooth
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.top_level import top_level
 from numpyro_gvi.tracing.wide_prior import Doubting, Extent, doubting

@@ -9,11 +9,11 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from numpyro_gvi.divergences.metric import Metric
+from numpyro_gvi.divergences.pair.coordinates import factorised
+from numpyro_gvi.divergences.pair.grids import prior_grid
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import Unavailable
 from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal, Gaussian, whiten
-from numpyro_gvi.pair.coordinates import factorised
-from numpyro_gvi.pair.grids import prior_grid
-from numpyro_gvi.pair.view import Pair
 
 
 class Transport(NamedTuple):

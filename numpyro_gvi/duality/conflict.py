@@ -8,12 +8,12 @@ from jax import Array
 from jax.scipy.special import ndtri
 from scipy import special
 
+from numpyro_gvi.divergences.pair.coordinates import coordinate_log_prior, prior_is_elementwise
+from numpyro_gvi.divergences.pair.grids import prior_bulk, prior_grid
+from numpyro_gvi.divergences.pair.laws import prior_as_gaussian
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
-from numpyro_gvi.pair.coordinates import coordinate_log_prior, prior_is_elementwise
-from numpyro_gvi.pair.grids import prior_bulk, prior_grid
-from numpyro_gvi.pair.laws import prior_as_gaussian
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.result.fitted import Fitted
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.duality.pool import Quadratic
+from numpyro_gvi.fitting.newton import Surface, at_rest, descend, minimise
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.start.newton import Surface, at_rest, descend, minimise
 
 _STAGES, _STEPS = 6, 60
 # In rows times coordinates.

@@ -13,9 +13,9 @@ from numpyro_gvi.divergences.metric import safe_sqrt
 from numpyro_gvi.duality.floor import Floor, along
 from numpyro_gvi.duality.pool import GROUPS, Pool, Quadratic
 from numpyro_gvi.errors import Unavailable
+from numpyro_gvi.fitting.newton import descend
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.result.fitted import Fitted
-from numpyro_gvi.start.newton import descend
 
 _SAMPLING = "importance sampling"
 #: Importance weights with a heavier Pareto tail give no usable estimate (Vehtari et al., 2024).

@@ -13,12 +13,12 @@ from jax import Array
 from scipy.special import logsumexp
 
 from numpyro_gvi.divergences.divergence import Divergence
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import Unavailable
 from numpyro_gvi.foundation.compiling import remembered, sized_jit
 from numpyro_gvi.foundation.gaussians import LOG_SQRT_2PI
 from numpyro_gvi.foundation.keys import fixed_key, stream, streams
 from numpyro_gvi.foundation.numerics import differ
-from numpyro_gvi.pair.view import Pair
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.slopes import Slopes
 from numpyro_gvi.tracing.program import Noise

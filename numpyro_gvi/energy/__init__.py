@@ -1,1 +1,1 @@
-"""The loss plus minus the log-prior, at batches of points."""
+"""The loss plus minus the log-prior: its values, its sparse curvature, and a hierarchy's nest."""

@@ -12,6 +12,7 @@ from numpyro_gvi import path
 from numpyro_gvi.checking.stages import CHECK_FINDINGS
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.divergences.kl import KL
+from numpyro_gvi.divergences.pair.requirements import require_unscaled
 from numpyro_gvi.divergences.schedule import frozen_at
 from numpyro_gvi.divergences.tolerant_kl import is_tolerant
 from numpyro_gvi.duality.floor import Floor, find_floor
@@ -24,7 +25,6 @@ from numpyro_gvi.exact.target import Target, TrialDraws
 from numpyro_gvi.findings import BorrowedFromFit, Finding, PointMass, RoughGeometry, UnboundedLoss
 from numpyro_gvi.foundation.keys import fixed_key, host_key
 from numpyro_gvi.foundation.pytree import count, is_traced
-from numpyro_gvi.pair.requirements import require_unscaled
 from numpyro_gvi.problem.request import Request
 from numpyro_gvi.result.checked import Chains
 from numpyro_gvi.result.finished import Ending, Result

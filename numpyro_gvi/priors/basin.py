@@ -8,9 +8,9 @@ import numpy as np
 
 from numpyro_gvi.checking.stages import gaussian_near
 from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.nest import Nest, mirrored, nest_about
+from numpyro_gvi.fitting.by_curvature import as_gaussian, best_gaussian
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT
-from numpyro_gvi.hierarchy.nest import Nest, mirrored, nest_about
-from numpyro_gvi.loop.by_curvature import as_gaussian, best_gaussian
 from numpyro_gvi.result.finished import Result
 
 _DRAWS, _FOR_AN_SD = 32, 256

@@ -24,9 +24,6 @@ class Released(Energy):
     def changed(self, **inputs: Any) -> Self:
         return type(self)(self._plain.changed(**inputs), *self._release)
 
-    def by_secants(self) -> Self:
-        return type(self)(self._plain.by_secants(), *self._release)
-
     @property
     def _has_curvature(self) -> bool:  # type: ignore[override]
         return self._plain._has_curvature

@@ -1,1 +1,1 @@
-"""What the user asked for, and that bound to data."""
+"""What the user asked for, bound to data: how the data reach the model, and one step on them."""

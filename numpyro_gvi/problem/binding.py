@@ -20,10 +20,10 @@ from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.guides.default import DefaultGuide, for_model
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
+from numpyro_gvi.problem.batches import Batches, Stream
 from numpyro_gvi.problem.request import Request
-from numpyro_gvi.step.stepper import Stepper
-from numpyro_gvi.supply.batches import Batches, Stream
-from numpyro_gvi.supply.scaling import scaled_model, with_stream
+from numpyro_gvi.problem.scaling import scaled_model, with_stream
+from numpyro_gvi.problem.stepper import Stepper
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import hand_written, set_up
 from numpyro_gvi.tracing.closures import refresh_closures

@@ -8,7 +8,7 @@ from numpyro.infer import ELBO
 
 from numpyro_gvi.foundation.archive import PathLike
 from numpyro_gvi.objective import GeneralizedELBO, Objective
-from numpyro_gvi.step.default_optimiser import EXPLORING_RATE
+from numpyro_gvi.problem.default_optimiser import EXPLORING_RATE
 from numpyro_gvi.tracing.program import Params
 
 MAX_STEPS = 50_000

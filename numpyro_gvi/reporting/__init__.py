@@ -1,1 +1,1 @@
-"""Results as users take them away: ArviZ data, text, HTML, plots and files."""
+"""Results as users take them away: tables, ArviZ data, leave-one-out, influence, text and plots."""

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_gvi.diagnostics.loo import HeldOut
 from numpyro_gvi.losses.log import LogLoss
+from numpyro_gvi.reporting.loo import HeldOut
 from numpyro_gvi.tracing.row_names import flat_labels
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.diagnostics.linear_response import LinearResponse
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.foundation.keys import checked
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.reporting.axes import as_text, new_axes
+from numpyro_gvi.reporting.linear_response import LinearResponse
 from numpyro_gvi.reporting.plots import draw_rows, name_rows, select
 from numpyro_gvi.reporting.text import Page
 from numpyro_gvi.tracing.row_names import flat_labels

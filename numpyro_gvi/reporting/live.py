@@ -8,6 +8,7 @@ from jax import Array
 
 from numpyro_gvi import path
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.fitting.search import start_method
 from numpyro_gvi.guides.default import BENDS, STAGE, as_users_see_it
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.row_rules import DISCOUNTED
@@ -33,7 +34,6 @@ from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.group_weights import weights_by_group
 from numpyro_gvi.result.serving import Trained
 from numpyro_gvi.result.site_draws import draw_sites
-from numpyro_gvi.start.search import start_method
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.contamination import sound
 from numpyro_gvi.tracing.headers import Call, aligned

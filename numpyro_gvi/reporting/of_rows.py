@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numpyro_gvi.defences.covariates import decisive_rows, remote_rows, rows_disagree
-from numpyro_gvi.defences.probing import can_probe
+from numpyro_gvi.fitting.leverage import UNUSUAL
 from numpyro_gvi.result.finished import Result
-from numpyro_gvi.start.leverage import UNUSUAL
+from numpyro_gvi.robust.covariates import decisive_rows, remote_rows, rows_disagree
+from numpyro_gvi.robust.probing import can_probe
 
 # In robust sds: where covariates are worth a word, and where their rows are a few that stand apart.
 _NOTABLE, _APART = 3.0, 4.0

@@ -14,11 +14,11 @@ from numpyro_gvi.findings import Finding, Verdict, judge
 from numpyro_gvi.guides.default import STAGE, staged_program
 from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.problem.binding import Problem
+from numpyro_gvi.problem.placement import Reached, as_state
 from numpyro_gvi.result.checked import Chains, Check
 from numpyro_gvi.result.choices import Calibration, PowerCurve
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_weights import SiteRows, site_rows
-from numpyro_gvi.step.placement import Reached, as_state
 from numpyro_gvi.tracing.data_checks import rows_text
 from numpyro_gvi.tracing.row_names import index_for
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
@@ -20,10 +21,9 @@ from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.loss import Loss, RowLosses
 from numpyro_gvi.objective import Objective, Setting
-from numpyro_gvi.pair.view import Pair
-from numpyro_gvi.step.placement import Placement, Reached, as_setting
-from numpyro_gvi.step.stepper import Stepper
-from numpyro_gvi.supply.row_blocks import in_row_blocks, plate_to_cut
+from numpyro_gvi.problem.placement import Placement, Reached, as_setting
+from numpyro_gvi.problem.row_blocks import in_row_blocks, plate_to_cut
+from numpyro_gvi.problem.stepper import Stepper
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model_run import ModelRun

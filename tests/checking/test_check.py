@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from numpyro_gvi import GVI, BetaLoss, GVIWarning, Posterior, Renyi, findings
-from numpyro_gvi.assessment.improper import improper_posterior
+from numpyro_gvi.checking.improper import improper_posterior
 from tests.models import KEY, Y, fit, normal_mean, quiet_fit
 
 MEAN, SD = 0.04, 0.2**0.5

@@ -12,8 +12,8 @@ from scipy import integrate, optimize, stats
 
 from examples.benchmarks.clean_data import FURTHEST, LOSSES, NARROWEST, compare
 from numpyro_gvi import BetaLoss, GammaLoss, GVIError, LogLoss, findings
-from numpyro_gvi.defences.rescue import from_the_plain_fit
 from numpyro_gvi.path import solve
+from numpyro_gvi.robust.rescue import from_the_plain_fit
 from tests.models import KEY, fit, normal_mean, quiet_fit, regression
 
 slow = pytest.mark.slow

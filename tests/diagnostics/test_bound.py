@@ -9,7 +9,7 @@ from scipy import stats
 from scipy.special import expit
 
 from numpyro_gvi import BetaLoss, GibbsLoss, GVIError, McAllester
-from numpyro_gvi.diagnostics.bound import upper_risk
+from numpyro_gvi.reporting.bound import upper_risk
 from tests.diagnostics.cases import CLEAN, PRIOR_SD, ROWS, conjugate, location
 from tests.models import KEY, design, eight_schools, fit
 

@@ -10,11 +10,11 @@ import scipy
 from jax.test_util import check_grads
 
 from numpyro_gvi import GVI
+from numpyro_gvi.energy import nesting as arrays
+from numpyro_gvi.energy.nest import nest_about
+from numpyro_gvi.energy.sparsity import colouring, elimination_order, find_links
 from numpyro_gvi.guides.elimination import Factor, Precision, link_ends
 from numpyro_gvi.guides.nested import bend_count, pull, push
-from numpyro_gvi.hierarchy import nesting as arrays
-from numpyro_gvi.hierarchy.nest import nest_about
-from numpyro_gvi.hierarchy.sparsity import colouring, elimination_order, find_links
 from tests.models import KEY
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from numpyro_gvi import GVI, Batches, BetaLoss, GVIError, GVIWarning, findings
-from numpyro_gvi.loop import checkpoint, chunks
+from numpyro_gvi.fitting import checkpoint, chunks
 from tests.models import KEY, PHONES, Y, fit, normal_mean, regression
 
 # With a start of its own, a fit takes gradient steps.
@@ -71,7 +71,7 @@ def test_a_kill_at_any_chunk_changes_nothing(streamed, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_fit_resumes_in_a_new_process_after_sigkill(tmp_path):
     script = (
-        "import os, signal, sys; from numpyro_gvi.loop import checkpoint; from tests.models import *\n"
+        "import os, signal, sys; from numpyro_gvi.fitting import checkpoint; from tests.models import *\n"
         "checkpoint._WRITING_SHARE, calls = np.inf, iter(range(9))\n"
         "os.fsync = lambda file: next(calls) == 3 and os.kill(os.getpid(), signal.SIGKILL)\n"
         "fit(normal_mean, Y, checkpoint=sys.argv[1], init_params={'auto_loc': np.zeros(1)})"

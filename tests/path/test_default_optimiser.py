@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from numpyro_gvi.problem.binding import bind_program
-from numpyro_gvi.step.default_optimiser import DefaultOptimiser, decaying_rate
+from numpyro_gvi.problem.default_optimiser import DefaultOptimiser, decaying_rate
 from tests.models import KEY, NEWCOMB, regression
 
 

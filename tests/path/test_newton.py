@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from numpyro_gvi.fitting.newton import Surface, at_rest, descend, minimise, trusted_basis
 from numpyro_gvi.foundation.steering import ON_HOST
-from numpyro_gvi.start.newton import Surface, at_rest, descend, minimise, trusted_basis
 
 
 @pytest.fixture(params=["on the host", "in a trace"])

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from numpyro_gvi import BetaLoss
+from numpyro_gvi.problem.row_blocks import BLOCK_ROWS, plate_to_cut
 from numpyro_gvi.reporting.groups import DRAWN, drawn_groups
-from numpyro_gvi.supply.row_blocks import BLOCK_ROWS, plate_to_cut
 from tests.models import KEY, quiet_fit
 
 ROWS = 8 * BLOCK_ROWS + 7

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from numpyro_gvi import GVI, BetaLoss, GVIWarning
-from numpyro_gvi.loop import optimise
+from numpyro_gvi.fitting import optimise
 from tests.models import KEY, NEWCOMB, Y, design, fit, normal_mean, regression
 
 

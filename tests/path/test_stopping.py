@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from numpyro_gvi.loop.chunks import BLOCK
-from numpyro_gvi.loop.course import Course, Round
-from numpyro_gvi.loop.stationarity import assess_window, has_no_width, is_falling
-from numpyro_gvi.step.monitor import Reading
+from numpyro_gvi.fitting.chunks import BLOCK
+from numpyro_gvi.fitting.course import Course, Round
+from numpyro_gvi.fitting.stationarity import assess_window, has_no_width, is_falling
+from numpyro_gvi.problem.monitor import Reading
 
 
 def readings(mean):

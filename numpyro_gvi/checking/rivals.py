@@ -1,0 +1,69 @@
+"""Other minima that are nearly as good as the one that a fit describes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import scipy
+
+from numpyro_gvi.findings import Finding, RivalMinimum
+from numpyro_gvi.fitting.candidates import MOST_FOR_MANY_STARTS
+from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
+from numpyro_gvi.fitting.search import find_start
+from numpyro_gvi.problem.thinning import thinned
+from numpyro_gvi.result.finished import Result
+from numpyro_gvi.tracing.contamination import outlying_names
+
+# Another minimum is a rival if it is this many sds away, and has at least exp(-2) of the fit's mass.
+_DISTANCE, _MARGIN = 4, 2
+
+
+def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[Finding]:
+    """``draws`` are the guide's. With them, minima are sought even if the fit began without a search."""
+    problem, start = result.problem, result.problem.request.start
+    program = problem.stepper.program
+    # The search holds a spread near its prior's, where a contaminated prior has minima that are no rivals.
+    if outlying_names(problem.request.model):
+        return
+    if (
+        start is None
+        and draws is not None
+        and program.layout.size <= MOST_FOR_MANY_STARTS
+        and has_free_latents(program.layout)
+    ):
+        model, objective, data, share = thinned(program.model, problem.objective, problem.data)
+        params = {name: result.own.setting.params[name] for name in program.model_params}
+        start = find_start(Landscape(model, objective, data, params, share), np.median(draws, 0))
+    if start is None or len(start.scores) < 2:
+        return
+    loc, root, minima, scores = (np.asarray(part, float) for part in start[:4])
+    if not np.isfinite(root).all() or not np.isfinite(scores.min()):
+        return
+    minima, scores = minima[np.isfinite(scores)], scores[np.isfinite(scores)]
+    # A minimum belongs to the fit if it is near the guide's draws, in the best minimum's own sds.
+    places = loc[None] if draws is None else draws[:1024].astype(float)
+    own, theirs = (np.linalg.lstsq(root, (points - loc).T)[0].T for points in (places, minima))
+    distances = scipy.spatial.distance.cdist(theirs, own).min(1)
+    nearest = np.argmin(distances)
+    apart = np.linalg.norm(theirs - theirs[nearest], axis=1) > _DISTANCE
+    # A mixture's components in another order are the same answer.
+    sites = [program.layout.indices([name]) for name, own in program.layout.latents.items() if own.is_linear]
+    if sites and not program.layout.is_hierarchical:
+        sd = np.linalg.norm(root, axis=1)
+        ranked, others = (np.hstack([fn(minima[:, own]) for own in sites]) for fn in (np.sort, np.asarray))
+        limits = np.concatenate([np.full(len(own), sd[own].max()) for own in sites])
+        is_permuted = np.all(np.abs(ranked - ranked[nearest]) < limits, 1)
+        apart &= ~is_permuted | np.all(np.abs(others - others[nearest]) < limits, 1)
+    rivals = np.flatnonzero(
+        apart & (distances > _DISTANCE + distances[nearest]) & (scores < scores[nearest] + _MARGIN)
+    )
+    if not rivals.size:
+        return
+    rival = rivals[np.argmin(scores[rivals])]
+    where = np.argmax(np.abs(minima[rival] - minima[nearest]) / np.linalg.norm(root, axis=1))
+    rise = scores[rival] - scores[nearest]
+    how = f"better ({-rise:.1f} lower)" if rise < -_MARGIN else f"nearly as good ({max(rise, 0):.1f} higher)"
+    yield RivalMinimum(
+        f"Another minimum is {how}: there {result.own.labels[where]} is {minima[rival, where]:.3g}, not "
+        f"{minima[nearest, where]:.3g}, on its unconstrained scale. The posterior describes only one of the "
+        "two. Rule one out with the priors, or fit both with the guide AutoMixture."
+    )

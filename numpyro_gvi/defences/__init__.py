@@ -1,1 +1,0 @@
-"""What a robust fit does about small groups, unusual covariates, rival fits and a start that fails."""

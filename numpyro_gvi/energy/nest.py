@@ -1,0 +1,176 @@
+"""A hierarchy by its curvature: Newton's method on the rest, and on the scales with that summed out."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_gvi.energy.energy import Energy, total
+from numpyro_gvi.energy.partition import own_sds, partition
+from numpyro_gvi.energy.surrogate import Surrogate, measure
+
+_ROUNDS, _STEPS_OF_SCALES = 16, 20
+_DRAWS = 32
+_SIZES = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4])
+# In unconstrained space: the longest step of a scale, its widest sd, and the widest difference taken in it.
+_LONGEST, _WIDEST, _WIDEST_DIFFERENCE = 3.0, 1.5, 0.3
+# The least share of its own curvature that a scale keeps when the others follow it.
+_LEAST_SHARE = 0.1
+# In sds and in nats: a gradient that is off by less is exact, and a step that gains less is the last.
+_EXACT = 0.1
+# If the energy rises this many times as fast as the Gaussian says, or as slowly, the curvature has misled.
+_MISLED = 2.0
+
+
+class Nest(NamedTuple):
+    """The rest given the scales at their mode, and a root of the scales' covariance."""
+
+    energy: Energy
+    surrogate: Surrogate
+    root: np.ndarray
+    #: The objective after each step, with the scales at a point.
+    history: list[float]
+
+    def along_scales(self) -> list[tuple[Surrogate, Surrogate]]:
+        """An sd ahead and behind, along each column of the `root`."""
+        return [(self.surrogate.moved(column), self.surrogate.moved(-column)) for column in self.root.T]
+
+    @np.errstate(all="ignore")
+    def rises(self, distance: float) -> np.ndarray:
+        """How far the scales' log density falls at so many sds: behind, and ahead, along each column."""
+        noise = _noise(self.energy, len(self.surrogate.unit))
+        ways = np.vstack([np.zeros(len(self.root)), -distance * self.root.T, distance * self.root.T])
+        here, *ends = (_marginal(self.energy, self.surrogate.moved(way), noise)[0] for way in ways)
+        return np.reshape(ends, (2, -1)) - here
+
+
+def mirrored(half: np.ndarray) -> np.ndarray:
+    return np.stack([half, -half], 1).reshape(-1, half.shape[1])
+
+
+def _noise(energy: Energy, size: int) -> np.ndarray:
+    """Signs have each variance exact. Where there are enough, so is each covariance."""
+    count = _DRAWS if energy.cost < 50_000 else energy.lanes
+    random = np.random.default_rng(0)
+    if 2 * size <= count:
+        return mirrored(np.linalg.qr(random.standard_normal((count // 2, size)))[0] * np.sqrt(count // 2))
+    return mirrored(random.choice([-1.0, 1.0], (count // 2, size)))
+
+
+def _marginal(energy: Energy, surrogate: Surrogate, noise: np.ndarray) -> tuple[float, np.ndarray]:
+    """Minus the log density of the scales, and the gradient at each draw of the rest."""
+    if not all(np.isfinite(term.hessian.data).all() for term in surrogate.terms):
+        return np.inf, np.full((len(noise), energy.layout.size), np.nan)
+    mean, factor = surrogate.given
+    parts, gradients = energy.at(mean + surrogate.offsets(noise), lambda found: (found.parts, found.gradient))
+    entropy = (
+        np.sum(np.log(surrogate.unit) - factor.log_pivots)
+        + len(surrogate.unit) * np.log(2 * np.pi * np.e) / 2
+    )
+    return float(np.nan_to_num(total(parts).mean() - entropy, nan=np.inf, posinf=np.inf)), gradients.astype(
+        float
+    )
+
+
+def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
+    (energy, surrogate, root, history), scales = nest, nest.surrogate.pattern.scales
+    value, gradients = _marginal(energy, surrogate, noise)
+    for _ in range(_STEPS_OF_SCALES if len(scales) else 0):
+        widths = np.minimum(1 / np.linalg.norm(np.linalg.inv(root), axis=0), _WIDEST_DIFFERENCE)
+        ahead, behind = (
+            [_marginal(energy, surrogate.moved(way), noise) for way in np.diag(side * widths)]
+            for side in (1, -1)
+        )
+        # The values give the slope and each scale's own curvature. The draws' gradients are noisier.
+        up, down = (np.array([own[0] for own in side]) - value for side in (ahead, behind))
+        hessian = np.array(
+            [(forth[1] - back[1]).mean(0)[scales] for forth, back in zip(ahead, behind, strict=True)]
+        ) / (2 * widths[:, None])
+        if not np.isfinite(hessian).all() or not np.isfinite(up + down).all():
+            root = root / 4
+            continue
+        slope, sds = (
+            (up - down) / (2 * widths),
+            np.maximum(np.abs(up + down) / widths**2, _WIDEST**-2) ** -0.5,
+        )
+        shares, axes = np.linalg.eigh(
+            np.where(np.eye(len(sds)), 1, np.clip((hessian + hessian.T) / 2 * sds * sds[:, None], -1, 1))
+        )
+        root = sds[:, None] * axes / np.sqrt(np.maximum(shares, _LEAST_SHARE))
+        step = -root @ (root.T @ slope)
+        if -slope @ step < _EXACT:
+            break
+        step *= min(1, _LONGEST / np.abs(step).max())
+        best = value, gradients, surrogate
+        # Lengthen the step while that pays, or else shorten it until it does.
+        for sizes in ((1, 2, 4), (1 / 3, 1 / 10)):
+            for size in sizes if best[0] == value else ():
+                trial = surrogate.moved(size * step)
+                found = _marginal(energy, trial, noise)
+                is_better = found[0] < best[0]
+                best = (*found, trial) if is_better else best
+                may_go_on = size >= 1 and -slope @ step > 4 and 2 * size * np.abs(step).max() <= _LONGEST
+                if not may_go_on if is_better else size >= 1:
+                    break
+        gain, (value, gradients, surrogate) = value - best[0], best
+        history = [*history, value]
+        if gain < _EXACT:
+            break
+    return Nest(energy, surrogate, np.linalg.cholesky(root @ root.T), [*history, value])
+
+
+@np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
+def _settled(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool) -> Nest | None:
+    guess = root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0)
+    unit = own_sds(energy, loc, guess)
+    if (
+        not np.isfinite(unit).all()
+        or (pattern := partition(energy, loc, root, unit)) is None
+        or not len(pattern.rest)
+    ):
+        return None
+    noise = _noise(energy, len(pattern.rest))
+    offsets = np.zeros((len(noise), len(loc)))
+    offsets[:, pattern.rest] = noise * np.minimum(unit, 1)[pattern.rest] / 2
+    nest, scale_root, history = None, 0.2 * np.eye(len(pattern.scales)), list[float]()
+    last = np.inf
+    for _ in range(_ROUNDS):
+        if (surrogate := measure(energy, pattern, loc + offsets, unit)) is None:
+            break
+        step = surrogate.given.mean - loc
+        along = energy.values(loc + _SIZES[:, None] * step)
+        # The mean is off the mode by less than a typical draw is. A step that is worse than that is no guide.
+        if not along[_SIZES == 1][0] < along.min() + len(loc) / 2 + 1:
+            if not along.argmin():
+                offsets /= 4
+            loc = loc + _SIZES[along.argmin()] * step
+            continue
+        nest = _with_best_scales(Nest(energy, surrogate, scale_root, history), noise)
+        later, scale_root, history = nest.surrogate, nest.root, nest.history
+        gradients = later.whitened(_marginal(energy, later, noise)[1])
+        loc, offsets = later.given.mean, later.offsets(noise)
+        unit = unit.copy()
+        unit[pattern.rest] = later.unit / np.sqrt(np.abs(later.precision.diagonal()))
+        unit[pattern.scales] = np.minimum(np.linalg.norm(scale_root, axis=1), 0.2)
+        drift = 0.0
+        if follows_units:
+            energy, drift = energy.following(loc, loc + offsets)
+        has_ended = (
+            abs(history[-1] - last) < 1 + len(loc) / 1000
+            or np.sqrt(np.mean((gradients - noise) ** 2)) < _EXACT
+        )
+        last = history[-1]
+        if has_ended and drift < _EXACT / 2:
+            break
+    if nest is None or not abs(np.log(np.mean(gradients * noise))) < np.log(_MISLED):
+        return None
+    return nest._replace(energy=energy)
+
+
+def nest_about(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool = False) -> Nest | None:
+    """From a Gaussian that is near. None if the model has no such law, or too many dense links.
+
+    If it ``follows_units``, the nest's energy has the losses' units at its own centre.
+    """
+    energy.prepare()
+    loc, root = np.asarray(loc, float), np.asarray(root, float)
+    return _settled(energy, loc, root, follows_units)

@@ -1,0 +1,104 @@
+"""Sorting a model's coordinates into scales, locals and a core."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.sparsity import colouring, elimination_order, find_links, graph_of
+from numpyro_gvi.tracing.layout import SMALL_SITE
+
+# Each scale costs a factorisation at each step of their search.
+_MOST_SCALES = 12
+# A real coordinate is a scale if an sd of it changes the others' curvature by about this many nats.
+_SENSITIVE = 0.1
+#: A dense precision of more coordinates takes over a twentieth of a second to factorise.
+LARGEST_CORE = 1500
+_PROBES = 4
+
+
+class Pattern(NamedTuple):
+    """Coordinates of the flat vector, by their part in the Hessian."""
+
+    scales: np.ndarray
+    #: The others, in the order of their elimination.
+    rest: np.ndarray
+    #: As `guides.elimination` takes them. What they leave of the rest is the core.
+    levels: list[dict[str, np.ndarray]]
+    #: The links among the first of the rest, and colours that tell those apart. All others are dense.
+    graph: Any
+    colours: np.ndarray
+
+    @property
+    def counts(self) -> list[int]:
+        return [len(level["neighbours"]) for level in self.levels]
+
+
+def own_sds(energy: Energy, point: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """About each coordinate's sd given all the others. Where there is no curvature, the ``guess`` stays."""
+    layout, random, places = energy.layout, np.random.default_rng(0), np.arange(energy.layout.size)
+    curvature = np.zeros(layout.size)
+    sites = [layout.indices([name]) for name in layout.latents]
+    alone = np.concatenate([places[:0], *(own for own in sites if len(own) <= SMALL_SITE)])
+    if len(alone):
+        curvature[alone] = energy.expansion(point, (places == alone[:, None]) * guess).products[
+            np.arange(len(alone)), alone
+        ]
+    for own in (own for own in sites if len(own) > SMALL_SITE):
+        vectors = random.choice([-1.0, 1.0], (_PROBES, layout.size)) * np.isin(places, own) * guess
+        curvature[own] = np.sqrt(
+            np.mean(energy.expansion(point, vectors).products[:, own].astype(float) ** 2, 0)
+        )
+    return np.where(np.abs(curvature) > 0, np.sqrt(guess / (np.abs(curvature) + 1e-300)), guess)
+
+
+def _scales(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """The small sites with bounds, and the real coordinates that act like them, as a log-scale does."""
+    layout, places, sensitivities = energy.layout, np.arange(len(loc)), []
+    bounded = layout.indices(layout.bounded)[:_MOST_SCALES]
+    small = [k for k, own in layout.latents.items() if own.is_linear and k not in layout.effects]
+    real, signs = layout.indices(small), np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, len(loc)))
+    spreads = layout.indices(
+        k for k in small if any(k in own.spread_parents for own in layout.latents.values())
+    )
+    for index in real:
+        # The others follow, so that the move stays within the posterior.
+        move = (
+            unit * (places == index) if root.ndim == 1 else root @ root[index] / np.linalg.norm(root[index])
+        )
+        others = unit * ~np.isin(places, [*bounded, index])
+        ahead, behind = (energy.expansion(loc + way * move, signs * others).products for way in (1, -1))
+        sensitivities.append(
+            np.inf if index in spreads else np.sum(((ahead - behind) / 2 * others) ** 2) / _PROBES
+        )
+    ranked = np.argsort(np.nan_to_num(sensitivities))[::-1][: np.sum(np.array(sensitivities) > _SENSITIVE)]
+    return np.sort(np.concatenate([bounded, real[ranked]])[:_MOST_SCALES])
+
+
+def partition(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> Pattern | None:
+    """None if too many coordinates are densely linked. ``unit`` has the `own_sds`."""
+    layout, scales = energy.layout, _scales(energy, loc, root, unit)
+    # At the centre itself, symmetry can make a link vanish.
+    point = loc + unit * np.random.default_rng(0).standard_normal(len(loc)) / 2
+    large = sorted(
+        (k for k, own in layout.latents.items() if own.size > SMALL_SITE),
+        key=lambda k: -layout.latents[k].size,
+    )
+    # Crossed groups link each other densely, so the smaller ones join the core until the others are sparse.
+    for count in range(len(large), -1, -1):
+        locals_ = np.sort(layout.indices(large[:count]))
+        core = np.setdiff1d(np.arange(layout.size), np.concatenate([scales, locals_]))
+        if len(core) > LARGEST_CORE:
+            break
+
+        def products(vectors: np.ndarray, own: np.ndarray = locals_) -> np.ndarray:
+            whole = np.zeros((len(vectors), layout.size), energy.dtype)
+            whole[:, own] = vectors * unit[own]
+            return energy.expansion(point, whole).products[:, own]
+
+        graph = find_links(products, len(locals_)) if count else graph_of(locals_, locals_, 0)
+        if graph is not None:
+            order, levels = elimination_order(graph)
+            graph = graph[order][:, order] if count else graph
+            return Pattern(scales, np.concatenate([locals_[order], core]), levels, graph, colouring(graph))
+    return None

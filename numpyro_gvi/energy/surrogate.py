@@ -1,0 +1,273 @@
+"""The law of a hierarchy's effects given its scales: each term's Hessian, and what the scales do to it.
+
+A *term* is a loss or a prior. If it is ``exp(power · δ) E(exp(stretches · δ) x)``, δ being the scales'
+offset, then at every point its gradient g and Hessian H obey ``dg/dδ = power g + stretches g + H (stretches
+x)``. That is linear in the unknowns, whatever the likelihood and the loss are, so least squares at a few
+draws finds them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy.sparse
+
+from numpyro_gvi.energy.cholesky import SparseCholesky
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.partition import Pattern
+from numpyro_gvi.tracing.layout import SMALL_SITE, Layout
+
+# The draws at which the scales' effect is found, and over which a Hessian is averaged if that is cheap.
+_DRAWS, _CHEAP = 4, 3e6
+# Products are held so many at a time.
+_BLOCK = 256
+# In a small site each coordinate has a stretch of its own; in a larger one, each place on a short axis.
+_STRETCHED_ALONE, _SHORT_AXIS = 64, 8
+# The share of the whole precision that steadies a term while it is made convex, and the largest core that is.
+_STEADYING, _LARGEST_CONVEX = 1e-3, 400
+# A location shifts a gradient alike at every draw, so the draws' mean counts only this much in the fit of
+# powers.
+_OF_THE_MEAN = 0.03
+# Smaller powers are the draws' noise.
+NO_POWER = 0.02
+# Stretches count only if they leave less than this share of the squares that a power alone leaves.
+_EXPLAINED = 0.05
+# A power counts if it explains this share of what the stretches leave. A robust loss's noise scale does.
+_POWER_EXPLAINS = 0.15
+
+
+class Term(NamedTuple):
+    """``x H x / 2 + slope · x``, with x the rest's offset from an origin, in its units."""
+
+    slope: np.ndarray
+    hessian: Any
+    powers: np.ndarray
+    stretches: np.ndarray
+
+
+class Given(NamedTuple):
+    """The rest's Gaussian, with the scales at one place."""
+
+    #: Of the whole flat vector.
+    mean: np.ndarray
+    factor: SparseCholesky
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    pattern: Pattern
+    #: Where the scales are.
+    scales: np.ndarray
+    origin: np.ndarray
+    unit: np.ndarray
+    #: The first is all that no scale moves.
+    terms: list[Term]
+    #: What the powers and the stretches leave unexplained of the gradient's slopes in the scales.
+    tilt: np.ndarray
+
+    def moved(self, offset: np.ndarray) -> Self:
+        """With the scales at another place."""
+        terms: list[Term] = []
+        for term in self.terms:
+            root, hessian = np.exp(term.powers @ offset / 2), term.hessian
+            scaling = root * np.exp(term.stretches @ offset)
+            entries = hessian.data * scaling[hessian.row] * scaling[hessian.col]
+            scaled = scipy.sparse.coo_array((entries, hessian.coords), hessian.shape)
+            terms.append(
+                term._replace(
+                    slope=term.slope * root * scaling + (0 if terms else self.tilt @ offset), hessian=scaled
+                )
+            )
+        return replace(self, scales=self.scales + offset, terms=terms)
+
+    @cached_property
+    def precision(self) -> Any:
+        data, rows, columns = (
+            np.concatenate([getattr(term.hessian, part) for term in self.terms])
+            for part in ("data", "row", "col")
+        )
+        return scipy.sparse.csr_array((data, (rows, columns)), self.terms[0].hessian.shape)
+
+    @cached_property
+    def given(self) -> Given:
+        factor, pattern = SparseCholesky(self.precision, self.pattern.counts), self.pattern
+        mean = np.empty(len(self.scales) + len(self.unit))
+        mean[pattern.scales] = self.scales
+        step = factor.colour(factor.whiten(sum(term.slope for term in self.terms)[:, None]))[:, 0]  # type: ignore[index]
+        mean[pattern.rest] = self.origin - self.unit * step
+        return Given(mean, factor)
+
+    def offsets(self, noise: np.ndarray) -> np.ndarray:
+        """From the mean, for each row of the rest's noise."""
+        found = np.zeros((len(noise), len(self.given.mean)))
+        found[:, self.pattern.rest] = self.given.factor.colour(noise.T).T * self.unit
+        return found
+
+    def whitened(self, gradients: np.ndarray) -> np.ndarray:
+        """Each row's gradient in the rest's noise."""
+        return self.given.factor.whiten((gradients[:, self.pattern.rest] * self.unit).T).T
+
+
+def _terms_of(energy: Energy, scales: np.ndarray) -> Iterator[np.ndarray]:
+    """The first is the sum of all that no scale touches."""
+    layout = energy.layout
+    named = {name for name in layout.latents if np.isin(layout.indices([name]), scales).any()}
+    fixed = np.array(
+        [not named or (k in layout.latents and not layout.latents[k].parents & named) for k in energy.sites]
+    )
+    yield from (1.0 * fixed, *np.eye(len(fixed))[~fixed])
+
+
+def _stretch_groups(layout: Layout, rest: np.ndarray) -> np.ndarray:
+    """For each coordinate, the number of the set that shares its stretch."""
+    labels, count = [], 0
+    for latent in layout.latents.values():
+        shape = latent.unconstrained_shape
+        own = np.arange(latent.size)
+        if latent.size > _STRETCHED_ALONE:
+            own = np.indices(shape)[np.argmin(shape)].ravel() * (len(shape) > 1 and min(shape) <= _SHORT_AXIS)
+        labels.append(count + own)
+        count += own.max(initial=0) + 1
+    return np.unique(np.concatenate(labels)[rest], return_inverse=True)[1]
+
+
+def _reach(energy: Energy, term: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the rest a term may read, and which of those it links to no others but a few parents."""
+    layout, sites = energy.layout, [name for name, weight in zip(energy.sites, term, strict=True) if weight]
+    if not set(sites) <= set(layout.latents):
+        return np.ones(len(rest), bool), np.zeros(len(rest), bool)
+    latents = layout.latents
+    parents = set().union(*(latents[name].parents for name in sites))
+    is_small = all(latents[name].size <= SMALL_SITE for name in parents)
+    apart = [name for name in sites if is_small and latents[name].is_elementwise and name not in parents]
+    return np.isin(rest, layout.indices({*sites, *parents})), np.isin(rest, layout.indices(apart))
+
+
+def _hessian(
+    energy: Energy, pattern: Pattern, term: np.ndarray, points: np.ndarray, units: np.ndarray
+) -> Any:
+    """The mean at these points, from a product for each colour and for each dense coordinate."""
+    rest, locals_, unit = pattern.rest, len(pattern.colours), units[pattern.rest]
+    is_read, is_apart = _reach(energy, term, rest)
+    is_dense = is_read & ~is_apart & (np.arange(len(rest)) >= locals_)
+    colours = np.where(is_apart, 0, np.append(1 + pattern.colours, np.zeros(len(rest) - locals_, int)))
+    count = colours[is_read].max(initial=0) + 1
+    probes, blocks = np.where(is_dense, count + np.cumsum(is_dense) - 1, np.where(is_read, colours, -1)), []
+    for first in range(0, count + is_dense.sum(), _BLOCK):
+        vectors = np.zeros((min(_BLOCK, count + is_dense.sum() - first), len(units)), energy.dtype)
+        own = (probes >= first) & (probes < first + _BLOCK)
+        vectors[probes[own] - first, rest[own]] = unit[own]
+        products = sum(energy.expansion(point, vectors, term).products for point in points)
+        blocks.append(products[:, rest] * (unit / len(points)).astype(energy.dtype))  # type: ignore[index]
+    found = np.vstack(blocks)
+    rows, columns = pattern.graph.nonzero()
+    is_linked = (is_read & ~is_apart)[rows] & (is_read & ~is_apart)[columns]
+    rows, columns = (np.append(own[is_linked], np.flatnonzero(is_apart)) for own in (rows, columns))
+    probed, others = np.nonzero(found[count:])
+    # A dense coordinate's links to the others are seen from one side only.
+    halves = np.append(
+        found[probes[columns], rows] / 2, found[count + probed, others] / (1 + is_dense[others])
+    )
+    rows, columns = np.append(rows, np.flatnonzero(is_dense)[probed]), np.append(columns, others)
+    both = np.tile(halves.astype(float), 2), (np.append(rows, columns), np.append(columns, rows))
+    return scipy.sparse.csr_array(both, (len(rest), len(rest)))
+
+
+def _convex(hessian: Any, counts: list[int]) -> Any:
+    """The Hessian without the locals that it pushes away, and with no negative curvature left in the core.
+
+    Any sum of such terms is a precision. The units make the whole Hessian's diagonal about 1.
+    """
+    size, locals_ = hessian.shape[0], sum(counts)
+    if (is_pushed := (hessian.diagonal() < 0) & (np.arange(size) < locals_)).any():
+        kept = scipy.sparse.diags_array(1.0 - is_pushed)
+        hessian = (kept @ hessian @ kept).tocsr()
+    if not 0 < size - locals_ <= _LARGEST_CONVEX:
+        return hessian
+    columns = hessian[:, locals_:].toarray()
+    left = columns[locals_:]
+    if columns[:locals_].any():
+        own = hessian[:locals_, :locals_] + scipy.sparse.eye_array(locals_) * _STEADYING
+        border = SparseCholesky(own.tocsr(), counts).whiten(columns[:locals_])
+        left = left - border.T @ border
+    values, vectors = np.linalg.eigh(left)
+    if values[0] > -1e-6 * np.abs(values).max() - 1e-30:
+        return hessian
+    raised = (vectors * (np.abs(values) - values)) @ vectors.T
+    return (hessian + scipy.sparse.block_diag([scipy.sparse.csr_array((locals_, locals_)), raised])).tocsr()
+
+
+def _effect_of_scales(
+    energy: Energy, pattern: Pattern, term: np.ndarray, points: np.ndarray, units: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A term's powers, its stretches and its tilt."""
+    (scales, rest), groups = pattern[:2], _stretch_groups(energy.layout, pattern.rest)
+    read = np.unique(groups[_reach(energy, term, rest)[0]])
+    members, unit, found = groups == read[:, None], units[rest], []
+    for point in points:
+        vectors = np.zeros((len(scales) + len(members), len(point)))
+        vectors[np.arange(len(scales)), scales], vectors[len(scales) :, rest] = 1, members * point[rest]
+        lengths = np.maximum(np.abs(vectors / units).max(1, keepdims=True), 1e-30)
+        gradient, products, *_ = energy.expansion(point, vectors / lengths, term)
+        gradient, products = gradient[rest] * unit, products[:, rest] * unit * lengths
+        found.append((gradient, products[: len(scales)].T, (products[len(scales) :] + members * gradient).T))
+    means = [np.mean(part, 0) for part in zip(*found, strict=True)]
+    gradients, cross, design = (
+        np.concatenate(part - (1 - _OF_THE_MEAN) * mean)
+        for part, mean in zip(zip(*found, strict=True), means, strict=True)
+    )
+    size = gradients @ gradients + 1e-30
+    # With the power solved for first, a stretch is used only for what no power can do.
+    along, powers = gradients @ design / size, gradients @ cross / size
+    left, normal = cross - np.outer(gradients, powers), design.T @ design
+    ridge = float(np.finfo(energy.dtype).eps) * (normal.diagonal() + 10)
+    stretches = np.linalg.solve(normal - size * np.outer(along, along) + np.diag(ridge), design.T @ left)
+    stretches *= np.abs(stretches) > NO_POWER
+    after = left - design @ stretches + np.outer(gradients, along @ stretches)
+    stretches *= np.sum(after**2, 0) < _EXPLAINED * np.sum(left**2, 0) - 1e-6 * np.sum(cross**2, 0)
+    powers, unpowered = powers - along @ stretches, cross - design @ stretches
+    explained = size * powers**2 / (np.sum(unpowered**2, 0) + 1e-30)
+    powers *= (np.abs(powers) > NO_POWER) & (explained > _POWER_EXPLAINS)
+    return powers, members.T @ stretches, means[1] - np.outer(means[0], powers) - means[2] @ stretches
+
+
+def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndarray) -> Surrogate | None:
+    """About ``points``, which share their scales and mirror each other in turn. None if not finite."""
+    (scales, rest), centre, unit = pattern[:2], points.mean(0), units[pattern.rest]
+    products = len(rest) - len(pattern.colours) + pattern.colours.max(initial=0)
+    at = points[:_DRAWS] if products * energy.cost < _CHEAP else centre[None]
+    still, tilt = (
+        (np.zeros(len(scales)), np.zeros((len(rest), len(scales)))),
+        np.zeros((len(rest), len(scales))),
+    )
+    terms: list[Term] = []
+    for term in _terms_of(energy, scales):
+        gradient = energy.gradients(points, term).mean(0, float)[rest] * unit
+        hessian = _hessian(energy, pattern, term, at, units)
+        if not (np.isfinite(gradient).all() and np.isfinite(hessian.data).all()):
+            return None
+        powers, stretches, own = (
+            _effect_of_scales(energy, pattern, term, points[:_DRAWS], units) if terms else (*still, 0)
+        )
+        terms.append(Term(gradient, _convex(hessian, pattern.counts).tocoo(), powers, stretches))
+        tilt += own
+    if not np.isfinite(tilt).all():
+        return None
+    moves = [bool(term.powers.any() or term.stretches.any()) for term in terms]
+    fixed = [term for term, own in zip(terms, moves, strict=True) if not own]
+    steady = scipy.sparse.eye_array(len(rest)) * 1e-9
+    first = Term(
+        np.sum([term.slope for term in fixed], 0),
+        sum((term.hessian for term in fixed), steady).tocoo(),
+        *still,
+    )  # type: ignore[arg-type]
+    terms = [first, *(term for term, own in zip(terms, moves, strict=True) if own)]
+    # A coordinate is stretched about 0. The others keep their digits by being measured from their centre.
+    origin = np.where(np.any([term.stretches.any(1) for term in terms], 0), 0.0, centre[rest])
+    terms = [
+        term._replace(slope=term.slope + term.hessian.tocsr() @ ((origin - centre[rest]) / unit))
+        for term in terms
+    ]
+    return Surrogate(pattern, centre[scales], origin, unit, terms, tilt)

@@ -1,0 +1,131 @@
+"""The points from which a robust loss is minimised: log-loss fits that weigh the rows in several ways."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_gvi.energy.energy import total
+from numpyro_gvi.fitting.landscape import MOST_FOR_MANY_STARTS, RANDOM_STARTS, Landscape
+from numpyro_gvi.fitting.newton import Minimum, at_rest, minimise
+
+REWEIGHTINGS = 3
+# The log-loss is minimised from the typical point and from the best scattered ones, so many in all.
+_PLAIN_STARTS = 6
+# Two fits are alike if they agree, for this share of the rows, on which half those are in.
+_ALIKE = 0.7
+# Newton's iterations for a random subset and for its likelier half. Only the best few are then finished, as
+# in Rousseeuw and Van Driessen (2006), Computing LTS regression for large data sets.
+_FOR_A_SUBSET, _FOR_ITS_HALF, _FINISHED = 10, 3, 8
+
+
+class Weighting(IntEnum):
+    """All but the last start from the best plain fit. Only that gives unusual covariates their weight."""
+
+    PLAIN = 0
+    ORDINARY = 1
+    #: Surprising rows count for less. None is dropped, so a small group keeps its place.
+    SOFT = 2
+    #: The less likely half of the rows is dropped.
+    TRIMMED = 3
+    #: As `TRIMMED`, from a fit to a few rows at random.
+    SUBSET = 4
+
+
+class Candidates(NamedTuple):
+    points: Any
+    #: For the fits to half of the rows, that half's log-loss; infinite for the others.
+    trimmed: Any = None
+    #: For each, a root of its covariance, if it is a fit.
+    bases: Any = None
+
+
+def soft_weights(surprise: Any) -> Any:
+    """Those of a Student's t with two degrees of freedom."""
+    return 1 / (1 + surprise)
+
+
+def unlike_best(landscape: Landscape, points: Any, energies: Any, count: int) -> Any:
+    """The best trimmed fit, and then the best of those that suit other rows than the ones before."""
+    xp, plain = landscape.xp, landscape.log_loss(jax.tree.map(landscape.xp.ones_like, landscape.counts))
+    rows = landscape.at(plain, points).rows
+    densities = xp.hstack([rows[name].log_densities.reshape(len(points), -1) for name in landscape.robust])
+    sample = xp.nan_to_num(densities[:, :: 1 + densities.shape[1] // 256], nan=-np.inf)
+    suits, chosen = sample >= xp.median(sample, 1, keepdims=True), []
+    ranks = xp.where(xp.isfinite(energies), xp.argsort(xp.argsort(energies)), 9 * len(points))
+    for _ in range(count):
+        chosen.append(xp.argmin(ranks))
+        is_alike = xp.mean(suits == suits[chosen[-1]], 1) > _ALIKE
+        ranks += len(points) * (is_alike & (ranks < len(points)))
+        ranks += 2 * len(points) * (np.arange(len(points)) == chosen[-1])
+    return xp.stack(chosen)
+
+
+def _best_plain_fit(landscape: Landscape) -> Minimum:
+    xp, origins = landscape.xp, landscape.look.typical[landscape.free][None]
+    plain = landscape.log_loss({name: xp.ones_like(own) for name, own in landscape.counts.items()})
+    if landscape.layout.size <= MOST_FOR_MANY_STARTS:
+        points = landscape.scatter()
+        found = landscape.at(plain, points)
+        # Softened, or the outliers would choose.
+        parts = [*(own.losses.reshape(len(points), -1) for own in found.rows.values()), found.parts[:, -2:]]
+        energies = xp.where(np.arange(len(points)) > 0, total(xp.arcsinh(xp.hstack(parts) / 10)), -np.inf)
+        origins = points[xp.argsort(energies)[:_PLAIN_STARTS]]
+    surface = landscape.surface(plain)
+    fits = landscape.steering.map(lambda origin: minimise(surface, at_rest(origin, {})), origins)
+    best = xp.argmin(total(fits.energy[:, None]))
+    return jax.tree.map(lambda leaf: leaf[best], fits)
+
+
+def _weighted_fits(landscape: Landscape) -> Candidates:
+    xp, steering, ordinary = landscape.xp, landscape.steering, landscape.ordinary
+
+    def fit(start: Minimum, weights: dict[str, Any], iterations: int = 40) -> Minimum:
+        return minimise(
+            landscape.surface(landscape.log_loss(weights)), start, min(iterations, landscape.patience)
+        )
+
+    def reweighted(start: Minimum, weigh: Any, rounds: int = REWEIGHTINGS, iterations: int = 40) -> Minimum:
+        def refit(carry: tuple[Minimum, Any]) -> tuple[Minimum, Any]:
+            weights = {name: weigh(name, own) for name, own in landscape.surprises(carry[0].point).items()}
+            return fit(carry[0], weights, iterations), carry[1] + 1
+
+        return steering.while_loop(lambda carry: carry[1] < rounds, refit, (start, 0))[0]
+
+    def trimmed(start: Minimum, *effort: int) -> Minimum:
+        return reweighted(start, lambda _, surprise: 1.0 * (surprise == 0), *effort)
+
+    def from_subset(chance: dict[str, Any]) -> Minimum:
+        few = {name: 1.0 * (own == 0) for name, own in landscape.surprises(typical, chance).items()}
+        return trimmed(fit(at_rest(typical, {}), few, _FOR_A_SUBSET), 1, _FOR_ITS_HALF)
+
+    plain, typical = _best_plain_fit(landscape), landscape.look.typical[landscape.free]
+    guarded = fit(plain, ordinary)
+    soft = reweighted(guarded, lambda name, surprise: soft_weights(surprise) * ordinary[name])
+    fits = jax.tree.map(lambda *parts: xp.stack(parts), plain, guarded, soft, trimmed(plain))
+    if landscape.layout.size <= MOST_FOR_MANY_STARTS:
+        random = np.random.default_rng(0)
+        chances = {
+            name: random.random((RANDOM_STARTS, *own.shape), np.float32) for name, own in ordinary.items()
+        }
+        rough = steering.map(from_subset, chances)
+        best = unlike_best(landscape, rough.point, total(rough.energy[:, None]), _FINISHED)
+        more = steering.map(
+            lambda own: trimmed(own, REWEIGHTINGS - 1), jax.tree.map(lambda x: x[best], rough)
+        )
+        fits = jax.tree.map(lambda *parts: xp.concatenate(parts), fits, more)
+    energies = xp.where(np.arange(len(fits.point)) < Weighting.TRIMMED, np.inf, fits.energy)
+    return Candidates(fits.point, total(energies[:, None]), fits.basis)
+
+
+def candidates(landscape: Landscape) -> Candidates:
+    """The points worth ranking. Under a robust loss, a `Weighting` is the index of its first fit."""
+    look = landscape.look
+    if landscape.robust:
+        return _weighted_fits(landscape)
+    if look.drawn is not None:
+        return Candidates(landscape.xp.vstack([look.typical, look.drawn])[:, landscape.free])
+    if landscape.layout.size <= MOST_FOR_MANY_STARTS:
+        return Candidates(landscape.scatter())
+    return Candidates(look.typical[landscape.free][None])

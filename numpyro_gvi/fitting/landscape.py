@@ -1,0 +1,264 @@
+"""The energies that the search for a start minimises."""
+
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.programs import Evaluation
+from numpyro_gvi.fitting.leverage import ordinariness, remoteness
+from numpyro_gvi.fitting.newton import Surface
+from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.keys import fixed_key, streams
+from numpyro_gvi.losses.density_power import DensityPowerLoss
+from numpyro_gvi.objective import Objective
+from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.layout import Layout
+from numpyro_gvi.tracing.model import BoundModel
+from numpyro_gvi.tracing.model_run import ModelRun
+from numpyro_gvi.tracing.plates import spread_rows
+from numpyro_gvi.tracing.program import Params
+
+# Under a convex loss the model alone can make several minima. The best of so many points are polished.
+_SCATTERED = 128
+# A second opinion comes from a power that is larger by this much, and at least `_FIRM`.
+_FIRMER_BY, _FIRM = 0.25, 0.5
+
+
+#: Fits to a few rows at random, or draws from the prior, from which a robust loss is minimised.
+RANDOM_STARTS = 32
+#: The most coordinates for which those are tried, and for which a dense Hessian is taken.
+MOST_FOR_MANY_STARTS, MOST_FOR_NEWTON = 30, 300
+
+
+def firmer_power(power: Any) -> Any:
+    return (jnp if isinstance(power, jax.Array) else np).maximum(power + _FIRMER_BY, _FIRM)
+
+
+def robust_sites(model: BoundModel, objective: Objective) -> list[str]:
+    """The sites whose rows are trimmed; none if some robust loss has no density to trim by."""
+    losses = objective.losses(model.layout)
+    if not all(loss.needs_density for loss in losses.values()):
+        return []
+    return [name for name, loss in losses.items() if loss.redescends]
+
+
+def held_latents(layout: Layout) -> set[str]:
+    """A joint density has its mode where a hierarchy's spread is 0, so such latents stay where they are."""
+    return {parent for name, latent in layout.latents.items() for parent in latent.spread_parents - {name}}
+
+
+def has_free_latents(layout: Layout) -> bool:
+    return held_latents(layout) != set(layout.latents) and not any(
+        own.subsampled for own in layout.latents.values()
+    )
+
+
+def _tethers(layout: Layout) -> np.ndarray:
+    """For each coordinate, the stiffness of a spring that keeps a scale near its typical value.
+
+    A joint mode ignores volume, which pulls on a scale with a force of up to one for each effect. So the
+    scale of non-centred effects would run off, and the noise would sink to 0 if the effects can fit each row.
+    """
+    effects = set(layout.effects)
+    count = sum(layout.latents[name].size for name in effects)
+    parents = (own for site in layout.observed.values() for own in site.parameter_parents)
+    noises = set().union(*(own for own in parents if not own & effects)) if 2 * count < layout.rows else set()
+    tethers = np.zeros(layout.size, np.float32)
+    tethers[layout.indices(name for name in layout.bounded if name not in noises)] = count
+    return tethers
+
+
+class Look(NamedTuple):
+    """What the model shows at its priors' typical values."""
+
+    typical: Any
+    #: Each coordinate's prior sd, or 1.
+    spread: Any
+    #: For the robust sites: each row's `remoteness`, and how many observations it stands for.
+    remote: dict[str, Any]
+    counts: dict[str, Any]
+    #: A sample of those sites' data.
+    values: Any
+    #: Draws from the prior, if they were asked for.
+    drawn: Any
+
+
+@sized_jit(0, 1, 2, passes=lambda model, robust, *_: 1 + model.layout.size * len(robust))
+def _look(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, params: Params) -> Look:
+    layout, key, rows = model.layout, jnp.asarray(fixed_key()), spread_rows(model.layout.plates)
+
+    def flat(run: ModelRun) -> Array:
+        return layout.pack({name: run.unconstrained(name) for name in layout.latents})
+
+    run, spreads = model.run(data, params, key, rows=rows, sum_discrete=bool(robust)), {}
+    for name, latent in layout.latents.items():
+        spread: Any = 1.0
+        if latent.is_linear and latent.shape == latent.unconstrained_shape:
+            with suppress(NotImplementedError):
+                spread = jnp.nan_to_num(jnp.sqrt(run.sites[name]["fn"].variance), nan=1.0, posinf=1.0)
+        spreads[name] = jnp.broadcast_to(spread, latent.unconstrained_shape)
+    sites = {name: run.observations[name] for name in robust}
+    from_prior = jax.vmap(
+        lambda key: flat(model.run(data, params, key, rows=rows, others=None, sum_discrete=False))
+    )
+    return Look(
+        flat(run),
+        layout.pack(spreads),
+        remoteness(model, data, params, list(robust), rows) if robust else {},
+        {
+            name: jnp.broadcast_to(jnp.where(own.mask, own.scale, 0.0), own.shape)
+            for name, own in sites.items()
+        },
+        [own.value.ravel()[:: 1 + layout.rows // 256] for own in sites.values()],
+        from_prior(streams(key, draws)) if draws else None,
+    )
+
+
+class Landscape:
+    """The energies of one model and data set, as functions of the coordinates that are free."""
+
+    def __init__(
+        self, model: BoundModel, objective: Objective, data: Data, params: Params, share: Any
+    ) -> None:
+        self.layout, self.objective, self.robust = model.layout, objective, robust_sites(model, objective)
+        self.energy = Energy.of(model, objective.with_rules(offsets={}), data, params, share=share)
+        self.steering, self.xp = self.energy.steering, self.energy.steering.xp
+        self.free = self.layout.indices(k for k in self.layout.latents if k not in held_latents(self.layout))
+        self._tethers = _tethers(self.layout)[self.free]
+        self.energy.prepare(with_curvature=self.layout.size <= MOST_FOR_NEWTON)
+        is_proper = all(latent.proper for latent in self.layout.latents.values())
+        draws = RANDOM_STARTS * (is_proper and not self.robust and objective.redescends(self.layout))
+        self.look: Look = self.steering.fetch(
+            _look(model, tuple(self.robust), draws, *self.energy.inputs[1:3])
+        )
+        self.ordinary = jax.tree.map(ordinariness, self.look.remote)
+        #: How many observations each row stands for, against 1 for the average row.
+        self.counts = {
+            k: own * (own > 0).sum() / self.xp.maximum(own.sum(), 1e-30)
+            for k, own in self.look.counts.items()
+        }
+
+    @property
+    def patience(self) -> int:
+        """Newton's iterations from a point that is a fit. A hierarchy's joint mode is only a start."""
+        return 6 if self.layout.is_hierarchical and self.layout.size > MOST_FOR_MANY_STARTS else 40
+
+    @property
+    def powered(self) -> list[str]:
+        losses = self.objective.losses(self.layout)
+        return [name for name in self.robust if isinstance(losses[name], DensityPowerLoss)]
+
+    @property
+    def bounded(self) -> list[str]:
+        """A bounded density cannot tell a row that is far off from one that is near a wrong fit."""
+        sites = (
+            []
+            if self.objective.rules.ordinary or self.layout.plates
+            else self.objective.defended_sites(self.layout)
+        )
+        return [name for name in sites if name in self.robust and self.layout.observed[name].is_discrete]
+
+    @property
+    def firmer(self) -> Energy:
+        """With larger powers."""
+        objective = self.energy.objective
+        losses: dict[str, Any] = {name: objective.losses(self.layout)[name] for name in self.powered}
+        raised = {id(loss): loss.with_power(firmer_power(loss.power)) for loss in losses.values()}
+        return self.energy.changed(
+            objective=objective.with_losses(self.layout, {k: raised[id(v)] for k, v in losses.items()})
+        )
+
+    @property
+    def guarded(self) -> Energy:
+        """Rows with unusual covariates have lost their weight."""
+        objective = self.energy.objective
+        weights = objective.rules.ordinary | {name: self.ordinary[name] for name in self.bounded}
+        return self.energy.changed(objective=objective.with_rules(ordinary=weights))
+
+    def log_loss(self, weights: dict[str, Any]) -> Energy:
+        """That of the weighted rows, scaled as if they were all the rows."""
+        counts, least = self.look.counts, 1e-30
+        scaled = {
+            k: own * counts[k].sum() / self.xp.maximum((own * counts[k]).sum(), least)
+            for k, own in weights.items()
+        }
+        return self.energy.log_loss(scaled)
+
+    def scatter(self) -> Any:
+        """Points about the typical one: itself, and then at distances from 1 to the prior's own sd."""
+        random, spread = np.random.default_rng(0), self.look.spread
+        noise = (
+            random.standard_normal((_SCATTERED, self.layout.size), np.float32)
+            * (np.arange(_SCATTERED) > 0)[:, None]
+        )
+        offsets = self.xp.minimum(spread, spread ** random.random((_SCATTERED, 1), np.float32)) * noise
+        return (self.look.typical + offsets)[:, self.free].astype(self.energy.dtype)
+
+    def whole(self, points: Any, others: Any = None) -> Any:
+        """With the held coordinates too: at their typical values, or at ``others``."""
+        if len(self.free) == self.layout.size:
+            return points
+        is_free = np.isin(np.arange(self.layout.size), self.free)
+        places = np.maximum(np.cumsum(is_free) - 1, 0)
+        return self.xp.where(is_free, points[..., places], self.look.typical if others is None else others)
+
+    def _offsets(self, points: Any) -> Any:
+        return points - self.look.typical[self.free]
+
+    def at(self, energy: Energy, points: Any, with_rows: bool = True) -> Evaluation:
+        found = energy.at(
+            self.whole(points), lambda all_: all_ if with_rows else all_._replace(rows={}, log_units={})
+        )
+        pulls = self._tethers * self._offsets(points)
+        springs = self.xp.sum(pulls * self._offsets(points), 1, keepdims=True) / 2
+        return found._replace(
+            parts=self.xp.hstack([found.parts, springs]), gradient=found.gradient[:, self.free] + pulls
+        )
+
+    def surface(self, energy: Energy) -> Surface:
+        """Its context is the losses' units, which follow the point."""
+
+        def in_units(units: Any) -> Energy:
+            return energy.changed(log_units=units) if units else energy
+
+        def expansion(point: Any, basis: Any, units: Any, caution: Any) -> tuple[Any, Any, Any]:
+            found = in_units(units).expansion(self.whole(point), self.whole(basis.T, 0), scored=True)
+            gradient = found.gradient[self.free] + self._tethers * self._offsets(point)
+            hessian = (found.products[:, self.free] + basis.T * self._tethers) @ basis
+            # A loss with kinks has no curvature between them. The rows' scores stand in after an overshoot.
+            return (
+                gradient @ basis,
+                hessian + self.xp.where(caution > 0, caution * found.scores @ found.scores.T, 0.0),
+                found.log_units,
+            )
+
+        return Surface(
+            expansion, lambda points, units: self.at(in_units(units), points, False).parts, self.steering
+        )
+
+    def surprises(self, point: Any, chance: dict[str, Any] | None = None) -> dict[str, Any]:
+        """How far each row's log-density is below that of the likelier half of the rows.
+
+        With ``chance`` the rows are ranked by that instead, and d + 1 of them are the likely ones.
+        """
+        xp, found = self.xp, {}
+        plain = self.log_loss(jax.tree.map(xp.ones_like, self.counts))
+        scores = chance or plain.at(
+            self.whole(point)[None], lambda all_: {k: v.log_densities for k, v in all_.rows.items()}
+        )
+        for name, counts in self.counts.items():
+            rows, score = xp.sum(counts > 0), scores[name].reshape(counts.shape)
+            wanted = xp.minimum((rows + len(self.free) + 1) // 2, (4 * rows + 4) // 5)
+            if chance is not None:
+                counts, wanted = 1.0 * (counts > 0), xp.minimum(len(self.free) + 1, wanted)
+            score = xp.where((counts > 0) & ~xp.isnan(score), score, -np.inf)
+            order = xp.argsort(-score.ravel())
+            last = xp.minimum(xp.sum(xp.cumsum(counts.ravel()[order]) < wanted - 1e-3), counts.size - 1)
+            least = score.ravel()[order[last]]
+            found[name] = xp.where(score >= least, 0.0, least - score)
+        return found

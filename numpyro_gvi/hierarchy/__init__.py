@@ -1,1 +1,0 @@
-"""Measuring how a model's latents hang together, for the default guide's second stage."""

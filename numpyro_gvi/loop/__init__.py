@@ -1,1 +1,0 @@
-"""Taking steps until the fit ends."""

@@ -1,0 +1,263 @@
+"""Leave-one-out cross-validation that is right for any loss.
+
+Under λ KL the posterior without row i is the posterior times ``exp(ℓ_i / λ)``, ℓ_i being the row's weighted
+loss. That is ``1 / p_i`` only for the plain log-loss. Where the ratio does not hold, or has too heavy a
+tail, the rows are refitted without, in folds.
+
+A group is left out as one row that holds all of its own, and its latents are then drawn from their prior.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import logsumexp
+
+from numpyro_gvi import path
+from numpyro_gvi.errors import GVIError, warn
+from numpyro_gvi.findings import MaxSteps, ThinTail
+from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.keys import fixed_key, stream
+from numpyro_gvi.losses.density_power import BetaLoss
+from numpyro_gvi.losses.log import LogLoss
+from numpyro_gvi.losses.loss import Loss
+from numpyro_gvi.reporting.smoothing import pareto_smoothed
+from numpyro_gvi.result.finished import Ending, Result
+from numpyro_gvi.result.fitted import Fitted
+from numpyro_gvi.result.levels import Units
+from numpyro_gvi.result.row_terms import is_simulated, kl_weight, row_parts, row_shares
+from numpyro_gvi.tracing.data_checks import rows_text
+from numpyro_gvi.tracing.predictive import fresh_sites
+from numpyro_gvi.tracing.program import Noise
+from numpyro_gvi.tracing.wrappers import innermost
+
+ROBUST_POWER = 0.5
+_MOST_NUMBERS = 40_000_000
+# Few draws from a group's prior fall where its rows put it.
+_FOR_NEW_GROUPS = 20_000
+# A mean that rests on fewer draws than this is too low by an unknown amount.
+_FEWEST_EFFECTIVE = 10
+
+
+class Score(NamedTuple):
+    """Minus this loss, in the unit ``exp(log_unit)``."""
+
+    loss: Loss
+    log_unit: float = 0.0
+
+
+class HeldOut(NamedTuple):
+    """For each row that counts, or each group, flat."""
+
+    scores: np.ndarray
+    in_sample: np.ndarray
+    pareto_k: np.ndarray
+    refitted: np.ndarray
+    #: Which of the site's rows those are.
+    counted: np.ndarray
+    draws: int
+    good_k: float
+    method: str
+    unreliable: bool
+
+
+def _score_of(fitted: Fitted, name: str, score: Any, values: np.ndarray) -> Score:
+    """The score that the user asked for. ``values`` are the site's, with rows first."""
+    site = fitted.layout.observed[name]
+    if isinstance(score, Loss):
+        if score.couples_rows:
+            raise GVIError(f"{type(score).__name__} joins rows, so it cannot score one. Use HyvarinenLoss().")
+        return Score(score.replace(weight=1.0, weighting="fixed"))
+    if not isinstance(score, str) or score not in ("log", "robust"):
+        raise GVIError(f'The score must be "log", "robust" or a loss such as CRPSLoss(), not {score!r}.')
+    if score == "log":
+        return Score(LogLoss())
+    columns = values.reshape(len(values), -1).astype(float)
+    power = ROBUST_POWER * min(1.0, 4 / columns.shape[1])
+    # The unit comes from the data alone, so that it is the same for all models that are compared.
+    spreads = np.median(np.abs(columns - np.median(columns, 0)), 0)
+    spreads = np.where(spreads > 0, spreads, np.where(columns.std(0) > 0, columns.std(0), 1.0))
+    return Score(BetaLoss(power, 1.0), 0.0 if site.is_discrete else -power * float(np.log(spreads).sum()))
+
+
+@sized_jit(1)
+def _shares_and_values(fitted: Fitted, name: str) -> tuple[Array, Array]:
+    site = fitted.run(fitted.program.centre()).model.observations[name]
+    values = jnp.broadcast_to(site.value, site.shape + site.distribution.event_shape)
+    return row_shares(fitted.losses[name], site), values
+
+
+@sized_jit(1, 2, 3, 4, repeated=True)
+def _at_draws(
+    fitted: Fitted,
+    name: str,
+    count: int,
+    fresh: frozenset[str],
+    size: int,
+    members: Any,
+    score: Score,
+    rng_key: Array,
+) -> tuple[Array, Array]:
+    """The scores and the losses: by row, or summed over the ``members`` of each of ``size`` groups."""
+
+    def at_draw(noise: Noise) -> tuple[Array, Array]:
+        run = fitted.run(noise).model
+        if fresh:
+            kept = {k: run.sites[k]["value"] for k in fitted.layout.latents if k not in fresh}
+            run = fitted.program.model.run(
+                fitted.data, fitted.setting.params, stream(noise.key, 8), kept, others=None
+            )
+        site = run.observations[name]
+        needs = f"This score needs a normalised density, but the likelihood of {name!r}"
+        if score.loss.needs_density and not getattr(innermost(site.distribution), "is_normalized", True):
+            raise GVIError(f"{needs} has no normaliser. Pass score=HyvarinenLoss().")
+        try:
+            score.loss.estimator(site)
+            scores = -score.loss.evaluate(site, stream(noise.key, 7), score.log_unit).values
+        except NotImplementedError:
+            raise GVIError(f"{needs} can only be sampled. Pass score=CRPSLoss().") from None
+        losses = row_parts(fitted, run, noise.key)[name]
+        if members is None:
+            return scores, losses
+        # A wild draw of an effect may overflow, which is a density of 0.
+        scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores) if fresh else scores
+        sums = partial(jax.ops.segment_sum, segment_ids=members.ravel(), num_segments=size)
+        return sums(scores.ravel()), sums(losses.ravel())
+
+    return fitted.over_draws(at_draw, rng_key, count, paired=True)
+
+
+def _why_refit(fitted: Fitted, name: str) -> str | None:
+    """Why reweighting the draws would not give the fit without a row."""
+    pieces = [piece for piece in fitted.program.pieces.pieces if piece.latents]
+    if kl_weight(fitted) is None:
+        return "the divergence is not KL"
+    if fitted.losses[name].couples_rows:
+        return "the loss joins rows in pairs"
+    if fitted.program.model_params:
+        return "the model has parameters that are optimised"
+    if fitted.layout.size > 1 and (len(pieces) > 1 or pieces[0].diagonal or pieces[0].kind == "direct"):
+        return "the guide is not one joint law"
+    return "the loss is simulated" if is_simulated(fitted, name) else None
+
+
+def _average(score: Score, values: np.ndarray, log_weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's score over the draws on the last axis, and whether that rests on too few of them."""
+    if not isinstance(score.loss, LogLoss):
+        return np.sum(np.exp(log_weights) * values, -1, dtype=float), np.zeros(len(values), bool)
+    terms = values + log_weights
+    scores = logsumexp(terms, -1).astype(float)
+    with np.errstate(invalid="ignore"):
+        return scores, np.exp(2 * (terms - scores[:, None].astype(terms.dtype))).sum(
+            -1
+        ) > 1 / _FEWEST_EFFECTIVE
+
+
+def leave_out(
+    fit: Result,
+    name: str,
+    asked: Any,
+    folds: int,
+    rng_key: Array,
+    index: np.ndarray | None,
+    units: Units | None,
+) -> HeldOut:
+    """``index`` labels the rows in messages, or the groups if there are ``units``."""
+    fitted = fit.fitted
+    shares, data = jax.device_get(_shares_and_values(fitted, name))
+    counted, members, unit, fresh = shares > 0, None, "row", frozenset[str]()
+    if units is not None:
+        members, unit = np.where(counted, units.members[name], -1), "group"
+        counted, fresh = np.isin(np.arange(len(units.labels)), members), _fresh(fitted, units, asked)
+    rows = int(counted.sum())
+    if rows < 2:
+        raise GVIError(f"loo() needs at least two {unit}s, but {name!r} has {rows}. An event is one row.")
+    score = _score_of(fitted, name, asked, data[shares > 0])
+    draws = int(np.clip(_MOST_NUMBERS // counted.size // 400 * 400, 400, _FOR_NEW_GROUPS if fresh else 4000))
+    good_k, uniform = min(1 - 1 / np.log10(draws), 0.7), np.float32(-np.log(draws))
+
+    def at_draws(fitted: Fitted, fresh: frozenset[str] = frozenset()) -> list[np.ndarray]:
+        parts = _at_draws(fitted, name, draws, fresh, counted.size, members, score, rng_key)
+        return [np.asarray(part).reshape(draws, -1).T[counted.ravel()] for part in parts]
+
+    def named(flags: np.ndarray) -> str:
+        return rows_text(flags, index).replace("row", unit, 1)
+
+    values, losses = at_draws(fitted)
+    in_sample = _average(score, values, uniform)[0]
+    why = "a group has latents of its own" if fresh else _why_refit(fitted, name)
+    scores, thin, pareto_k = np.zeros(rows), np.zeros(rows, bool), np.zeros(rows)
+    refitted = np.ones(rows, bool)
+    if why is None:
+        log_weights, pareto_k = pareto_smoothed(losses / kl_weight(fitted))
+        (scores, thin), refitted = _average(score, values, log_weights), ~(pareto_k <= good_k)
+        why = f"Pareto k is above {good_k:.2f}"
+    # The folds depend on the rows alone, so that models which are compared share them.
+    held = np.random.default_rng(0).permutation(np.flatnonzero(refitted))
+    groups, settled = np.array_split(held, min(folds, len(held))) if len(held) else [], True
+    for group in groups:
+        flags = _flags(counted, group)
+        refit = _without(
+            fit, name, flags if members is None else flags[members] & (members >= 0), named(flags)
+        )
+        scores[group], thin[group] = _average(score, at_draws(refit.fitted, fresh)[0][group], uniform)
+        settled &= refit.ending is Ending.SETTLED
+    remedy = "Compare the other groups' scores too." if fresh else 'Pass score="robust".'
+    _check(name, _flags(counted, ~np.isfinite(scores)), _flags(counted, thin), settled, named, remedy)
+    parts = ["importance sampling with the loss's own ratios"] * (len(held) < rows)
+    parts += [f"{len(held):,} of {rows:,} {unit}s refitted in {len(groups)} folds, as {why}"] * bool(groups)
+    unreliable = bool(thin.any() or not settled)
+    return HeldOut(
+        scores, in_sample, pareto_k, refitted, counted, draws, good_k, "; ".join(parts), unreliable
+    )
+
+
+def _fresh(fitted: Fitted, units: Units, asked: Any) -> frozenset[str]:
+    """The latents that a group which the fit has not seen takes from their prior."""
+    if units.local and not (isinstance(asked, LogLoss) or (isinstance(asked, str) and asked == "log")):
+        raise GVIError(
+            f"A new group's {list(units.local)} are unknown, and a loss's mean over their prior would favour "
+            'the model with the narrowest one. Pass score="log", which integrates them out.'
+        )
+    return fresh_sites(fitted.program.model, units.local)
+
+
+def _flags(counted: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    flags = np.zeros(counted.size, bool)
+    flags[np.flatnonzero(counted)[chosen]] = True
+    return flags.reshape(counted.shape)
+
+
+def _without(fit: Result, name: str, held: np.ndarray, said: str) -> Result:
+    loss = fit.fitted.losses[name]
+    refit = path.refit(fit, {name: loss.replace(weight=np.where(held, 0.0, loss.weight))}, fixed_key())
+    if refit.ending is Ending.INTERRUPTED:
+        raise KeyboardInterrupt
+    if refit.verdict.status in ("stalled", "diverged"):
+        cause = refit.verdict.doubts[0]
+        raise GVIError(f"loo's refit without {said} of {name!r} failed. {cause} More folds may help.")
+    return refit
+
+
+def _check(
+    name: str, infinite: np.ndarray, thin: np.ndarray, settled: bool, named: Callable[..., str], remedy: str
+) -> None:
+    if infinite.any():
+        raise GVIError(
+            f"The score of {name!r} is not finite in {named(infinite)}: the model gives such a "
+            f"value no density at all. {remedy}"
+        )
+    if thin.any():
+        warn(
+            ThinTail(
+                f"The log score of {name!r} in {named(thin)} rests on fewer than "
+                f"{_FEWEST_EFFECTIVE} of the draws, as that is far in the tail. It is probably too low, and "
+                f"may decide a comparison by itself. {remedy}"
+            )
+        )
+    if not settled:
+        warn(MaxSteps(f"Some of loo's refits of {name!r} reached max_steps before they had settled."))

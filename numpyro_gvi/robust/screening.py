@@ -1,0 +1,130 @@
+"""The sound fit: the log-loss's, to the rows that the other rows do not contradict.
+
+A robust start says which rows to leave out first. Each is then judged by its prediction from the rest, so a
+row that nothing else can predict comes back.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.findings import Finding
+from numpyro_gvi.fitting.by_curvature import Settled, settled
+from numpyro_gvi.fitting.newton import Surface, at_rest, minimise, trusted_basis
+from numpyro_gvi.robust.surprise import Rows, Surprises, chances, most_by_chance, surprises_at, too_rare
+
+# A round costs a fit. They end once this share of the outliers or less changes sides.
+_MOST_ROUNDS, _ROUNDS_IF_COSTLY, _SETTLED = 8, 2, 0.05
+#: In rows and coordinates: above this, another fit takes seconds.
+COSTLY = 20_000
+# A weight that stays within this factor has not changed.
+_SAME_WEIGHT = 1.5
+# An outlier is mild within so many times the surprise that makes one. Such rows come back if that costs less
+# than this share of it.
+_MILD, _CHEAP = 3.0, 0.6
+
+
+class Screened(NamedTuple):
+    surprises: Surprises
+    outliers: Rows
+    #: In the sound fit: 0 for an outlier, and 1 for all but a few others.
+    weights: Rows
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def fit(self) -> Settled:
+        return self.surprises.fit
+
+    @property
+    def has_outliers(self) -> bool:
+        return any(rows.any() for rows in self.outliers.values())
+
+
+def _outliers(energy: Energy, surprises: Rows, suspects: Rows) -> Rows:
+    found = {}
+    for name, own in surprises.items():
+        rarity = chances(energy, name, own)
+        found[name] = too_rare(rarity) | too_rare(np.where(suspects.get(name, False), rarity, np.nan))
+    return found
+
+
+def _fitted(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | None:
+    """A Gaussian that begins far from some rows widens the noise for good, so the mode is found first."""
+    if plain.layout.is_hierarchical or root.ndim == 1:
+        return settled(plain, loc, root)
+
+    def expansion(point: Any, basis: Any, _: Any, caution: Any) -> tuple[Any, Any, None]:
+        gradient, products, scores, _ = plain.expansion(point, basis.T, scored=True)
+        return gradient @ basis, products @ basis + caution * np.nan_to_num(scores @ scores.T), None
+
+    surface = Surface(
+        expansion, lambda points, _: plain.at(points, lambda found: found.parts), plain.steering
+    )
+    start: Any = loc.astype(plain.dtype), None, root.astype(plain.dtype)
+    mode = minimise(surface, at_rest(*start))
+    return settled(plain, np.asarray(mode.point), np.asarray(trusted_basis(surface, mode))) or settled(
+        plain, loc, root
+    )
+
+
+def _iterated(
+    energy: Energy, weights: Rows, start: tuple[np.ndarray, np.ndarray], suspects: Rows, by_steps: Any
+) -> Screened | None:
+    found = None
+    for _ in range(_ROUNDS_IF_COSTLY if energy.cost > COSTLY else _MOST_ROUNDS):
+        plain = energy.log_loss(weights)
+        if (fit := _fitted(plain, *start) or (by_steps and by_steps(plain))) is None:
+            break
+        surprises, before, start = Surprises(energy, list(weights), fit), weights, (fit.loc, fit.root)
+        outliers, weights = _outliers(energy, surprises.predictive, suspects), {}
+        for name, rows in outliers.items():
+            # A small group comes back by Student's weights, so that its own rows can outvote a wild one.
+            limit = most_by_chance(energy, name)
+            weights[name] = ~rows * limit / np.fmax(surprises.at_centre[name], limit)
+        found = Screened(surprises, outliers, weights)
+        changed = sum(
+            np.sum(np.maximum(own, before[k]) > _SAME_WEIGHT * np.minimum(own, before[k]))
+            for k, own in weights.items()
+        )
+        if changed <= _SETTLED * sum(map(np.sum, outliers.values())):
+            break
+    return found
+
+
+def _with_mild_ones_back(found: Screened, suspects: Rows) -> Screened:
+    """Rows that surprise for one shared reason, as a small group's do, cost little to take in together."""
+    surprises, fit, energy = found.surprises, found.fit, found.surprises.energy
+    mild = {
+        name: rows
+        & (surprises.predictive[name] < _MILD * most_by_chance(energy, name))
+        & ~suspects.get(name, np.False_)
+        for name, rows in found.outliers.items()
+    }
+    if sum(map(np.sum, mild.values())) < 2 or energy.cost > COSTLY:
+        return found
+    weights = {name: np.where(mild[name], 1.0, own) for name, own in found.weights.items()}
+    wider = _fitted(energy.log_loss(weights), fit.loc, fit.root)
+    if wider is None or (wider.nest is None) != (fit.nest is None):
+        return found
+    cost, price = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength, 0.0
+    rows, there = energy.at(wider.loc[None]).rows, surprises_at(energy, list(mild), wider.loc[None])
+    for name, own in mild.items():
+        cost += np.sum((rows[name].log_densities + there[name] - 1 / 2)[0][own])
+        price += own.sum() * (most_by_chance(energy, name) - np.log(max(found.outliers[name].sum(), 1)))
+    if not cost < _CHEAP * price:
+        return found
+    return _iterated(energy, weights, (wider.loc, wider.root), suspects, None) or found
+
+
+def screened(
+    energy: Energy, sites: list[str], loc: np.ndarray, root: np.ndarray, suspects: Rows, by_steps: Any = None
+) -> Screened | None:
+    """From a robust start; None if no fit is found. ``suspects`` are also tested among themselves.
+
+    ``by_steps`` fits an energy where curvature cannot.
+    """
+    first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
+    weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, suspects).items()}
+    found = _iterated(energy, weights, (loc, root), suspects, by_steps)
+    return found and _with_mild_ones_back(found, suspects)

@@ -1,0 +1,128 @@
+"""Two numbers for each row under a fit: how surprising it is, and how far it decides its own prediction."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from numpyro_gvi.checking.framing import Frame, GaussianFrame, LocalFrame
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.nest import mirrored
+from numpyro_gvi.fitting.by_curvature import Settled
+
+#: By site, an array with an entry for each row.
+Rows = dict[str, np.ndarray]
+
+# At a power this small, a row's log-weight over the power is its log-density less the typical one.
+_SMALL_POWER = 0.1
+# Draws are so many, unless they would cost more than this in rows and coordinates.
+_MOST_DRAWS, _BUDGET = 256, 4e6
+# In sds: the ends of the lines along which a row's density is searched for a peak.
+_REACH = 4.0
+# The nearest of such draws is so many times less surprising than a typical one, unless tails are heavy.
+_NEARER = 30
+# Of the rows that are taken for outliers, about this share may be sound.
+_FALSE_DISCOVERIES = 0.1
+
+
+def surprises_at(energy: Energy, sites: list[str], points: np.ndarray) -> Rows:
+    """How far each row's log-density is below a typical one: z²/2 for a Normal. NaN where it is masked."""
+    found = energy.with_power(sites, _SMALL_POWER).at(
+        points, lambda all_: {name: (all_.rows[name].log_weights, all_.rows[name].counts) for name in sites}
+    )
+    return {
+        name: np.where(
+            counts > 0,
+            _width(energy, name) / 2 - np.nan_to_num(own, nan=-1e30).clip(-1e30) / _SMALL_POWER,
+            np.nan,
+        )
+        for name, (own, counts) in found.items()
+    }
+
+
+def _width(energy: Energy, name: str) -> int:
+    return math.prod(energy.layout.observed[name].event_shape)
+
+
+def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
+    """About the chance of so much surprise: exact for an exponential tail, and too large for a Normal one."""
+    return scipy.special.gammaincc((_width(energy, name) + 1) / 2, np.maximum(surprises, 0))
+
+
+def too_rare(chances: np.ndarray) -> np.ndarray:
+    """The rows that Benjamini and Hochberg's (1995) test rejects, and under half of all. NaN is no row."""
+    ranked = np.sort(chances[~np.isnan(chances)])
+    passes = np.flatnonzero(ranked < _FALSE_DISCOVERIES * np.arange(1, len(ranked) + 1) / max(len(ranked), 1))
+    if not len(passes):
+        return np.zeros(chances.shape, bool)
+    return (chances <= ranked[passes[-1]]) & (chances < ranked[(len(ranked) - 1) // 2])
+
+
+def most_by_chance(energy: Energy, name: str) -> float:
+    """The surprise at which a lone row is `too_rare`."""
+    rows = math.prod(energy.layout.observed[name].shape)
+    return scipy.special.gammainccinv((_width(energy, name) + 1) / 2, _FALSE_DISCOVERIES / rows)
+
+
+class Surprises:
+    """The rows of these robust ``sites`` of the ``energy``, under a ``fit`` of any loss."""
+
+    def __init__(self, energy: Energy, sites: list[str], fit: Settled) -> None:
+        self.energy, self.sites, self.fit = energy, sites, fit
+        self.frame: Frame = LocalFrame(fit.nest) if fit.nest else GaussianFrame(fit.loc, fit.root)
+        pairs = max(1, int(min(_MOST_DRAWS, _BUDGET / energy.cost)) // (2 * energy.lanes)) * energy.lanes
+        half = np.random.default_rng(0).standard_normal((pairs, len(fit.loc)))
+        #: Each draw is followed by its mirror image.
+        self.noise = mirrored(np.linalg.qr(half)[0] * np.sqrt(pairs) if len(fit.loc) <= pairs else half)
+
+    def _at(self, noise: np.ndarray) -> Rows:
+        return surprises_at(self.energy, self.sites, self.frame(noise).points)
+
+    @property
+    def with_scales_held(self) -> np.ndarray:
+        return self.noise * (
+            np.arange(len(self.fit.loc)) >= (len(self.fit.nest.root) if self.fit.nest else 0)
+        )
+
+    @cached_property
+    def at_centre(self) -> Rows:
+        return {name: own[0] for name, own in self._at(0 * self.noise[:1]).items()}
+
+    @cached_property
+    def mean(self) -> Rows:
+        return {name: own.mean(0, float) for name, own in self._at(self.with_scales_held).items()}
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def predictive(self) -> Rows:
+        """With the fit's own uncertainty allowed for."""
+        found, far = {}, None
+        for name, drawn in self._at(self.noise).items():
+            centre, least = self.at_centre[name], drawn.min(0)
+            found[name] = np.minimum(centre, least - np.log(np.exp(least - drawn).mean(0)))
+            # No draw may hit a narrow likelihood, though they pass it on both sides. Some come near, then.
+            limit = most_by_chance(self.energy, name)
+            is_near = (found[name] > limit / 2) & (
+                least < np.maximum(np.median(drawn, 0) / _NEARER, 6 * limit)
+            )
+            if is_near.any():
+                far = far or self._at(_REACH * self.with_scales_held)
+                ends = far[name].reshape(-1, 2, *centre.shape).min(1)
+                peaks = is_near * np.maximum(np.sum(ends > centre + 1, 0) - 1, 0) / len(ends)
+                sds = _REACH / 2 * scipy.special.ndtri(1 - peaks / 2)
+                found[name] = np.minimum(found[name], (sds**2 + _width(self.energy, name)) / 2)
+        return found
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def leverages(self) -> Rows:
+        """The variance of each row's prediction over that of its noise: 1 / n for one of n equal rows."""
+        found: dict[str, Any] = {}
+        for name, mean in self.mean.items():
+            rise = 2 * (mean - self.at_centre[name])
+            # Without a nest the noise's own scale varies too. That part grows with the surprise.
+            rise /= 1 if self.fit.nest else np.maximum(self.at_centre[name], 1)
+            found[name] = np.nan_to_num(rise / _width(self.energy, name)).clip(0, 1)
+        return found

@@ -1,1 +1,0 @@
-"""How data reach the model: whole, in batches, in blocks, or thinned."""

@@ -1,1 +1,0 @@
-"""A loss's automatic power and calibrated weight, found by refits."""
