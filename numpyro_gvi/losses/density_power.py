@@ -22,7 +22,7 @@ from numpyro_gvi.tracing.wrappers import bounds_of, innermost
 # A row whose weight is below exp(-80) adds nothing in float32, but its gradient can be 0 * inf.
 _LOG_NEGLIGIBLE = -80.0
 # A lone vector longer than this is taken for a whole data set, as in a Gaussian process.
-_WIDEST_LONE_EVENT = 10
+WIDEST_LONE_EVENT = 10
 # No row of a true model has a log-density this far below its typical one.
 _INEXPLICABLE = 18.0
 # In logs: enough for scales a million times apart, at any usual power.
@@ -190,7 +190,7 @@ def _refuse_a_lone_row(observation: Observation, loss: str) -> None:
             f"{problem}: to_event joins them all. Remove to_event from the axis of the rows, and put the "
             "site in a numpyro.plate over that axis."
         )
-    if width > _WIDEST_LONE_EVENT:
+    if width > WIDEST_LONE_EVENT:
         raise GVIError(
             f"{problem}: it is one {type(bare).__name__}. Observe independent rows with no to_event, given "
             "a latent that carries any correlation, or give the site LogLoss."

@@ -1,5 +1,6 @@
 """A request, bound to the model's arguments."""
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.guides.default import DefaultGuide, for_model
+from numpyro_gvi.losses.density_power import WIDEST_LONE_EVENT, DensityPowerLoss
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.batches import Batches, Stream
@@ -27,8 +29,11 @@ from numpyro_gvi.problem.stepper import Stepper
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import hand_written, set_up
 from numpyro_gvi.tracing.closures import refresh_closures
+from numpyro_gvi.tracing.contamination import outlying_names, sound, tolerant
 from numpyro_gvi.tracing.data_checks import check_data, check_integers
 from numpyro_gvi.tracing.headers import Headers, headers_of
+from numpyro_gvi.tracing.in_turn import in_turn
+from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model import BoundModel, first_reading
 from numpyro_gvi.tracing.program import Program
 from numpyro_gvi.tracing.row_names import Columns, row_labels
@@ -72,11 +77,14 @@ def bind(
     if any(isinstance(value, Batches) for value in (*args, *kwargs.values())):
         raise GVIError("Batches can be only the first of the model's arguments, and only in fit.")
     own = None if request.stock_loss else objective
+    bound = partial(
+        bind_program, guide=guide, objective=own, rng_key=request.rng_key, args=args, kwargs=kwargs
+    )
+    program, data = bound(model)
+    if own is not None and (lone := _lone_vectors(own, program.layout)):
+        program, data = bound(tolerant(in_turn(sound(model), lone), outlying_names(model)))
     if is_tolerant(objective.divergence):
-        model = model_under(
-            objective.divergence, bind_program(model, guide, own, request.rng_key, args, kwargs)[0].model
-        )
-    program, data = bind_program(model, guide, own, request.rng_key, args, kwargs)
+        program, data = bound(model_under(objective.divergence, program.model))
     # KL takes the default guide of any model, and a fit by curvature never needs its estimator.
     is_plain = (
         streams and guide is None and isinstance(objective.divergence, KL) and not program.layout.plates
@@ -94,6 +102,17 @@ def bind(
     stepper = Stepper(program, request.elbo, request.optim, particles, request.forward_mode)
     headers = headers_of(args, kwargs) + (stream.headers if stream else [])
     return Problem(request, stepper, data, stream, row_labels(args, kwargs), headers)
+
+
+def _lone_vectors(objective: Objective, layout: Layout) -> tuple[str, ...]:
+    """The sites that are one long vector, of which their loss could discount only all or nothing."""
+    return tuple(
+        name
+        for name, loss in objective.losses(layout).items()
+        if isinstance(loss, DensityPowerLoss)
+        and not (site := layout.observed[name]).shape
+        and math.prod(site.event_shape) > WIDEST_LONE_EVENT
+    )
 
 
 def bind_program(

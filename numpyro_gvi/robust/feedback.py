@@ -26,9 +26,11 @@ from numpyro_gvi.result.levels import along
 from numpyro_gvi.robust.screening import Screened, screened
 from numpyro_gvi.robust.surprise import Rows, most_by_chance, surprises_at
 from numpyro_gvi.tracing.arguments import Data, as_array, is_foreign
+from numpyro_gvi.tracing.contamination import sound as as_written
 from numpyro_gvi.tracing.data_checks import observed_values, rows_text
+from numpyro_gvi.tracing.in_turn import names_in_turn, skipping
 from numpyro_gvi.tracing.mended import MendedModel
-from numpyro_gvi.tracing.model import BoundModel
+from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.program import Params, Program
 from numpyro_gvi.tracing.wrappers import over_event, typical_value
 
@@ -137,13 +139,18 @@ class _Mending:
             for name, rows in first.outliers.items()
             if values[name].shape[: rows.ndim] == rows.shape and rows.any()
         }
+        self.names = list(self.readings)
 
     def _by_value(self, name: str, rows: np.ndarray) -> np.ndarray:
         values = self.readings[name].values
         return np.broadcast_to(over_event(rows, values.ndim - rows.ndim), values.shape)
 
-    def held_over(self, wrong: Rows) -> Rows:
-        return {k: _held_over(own.sources, self._by_value(k, wrong[k])) for k, own in self.readings.items()}
+    def roughly(self, wrong: Rows) -> Energy | None:
+        held = {k: _held_over(own.sources, self._by_value(k, wrong[k])) for k, own in self.readings.items()}
+        return self.with_stand_ins(wrong, held)
+
+    def again(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Energy | None:
+        return self.with_stand_ins(wrong, self.best_stand_ins(energy, wrong, loc))
 
     def with_stand_ins(self, wrong: Rows, stand_ins: Rows) -> Energy | None:
         """The energy on mended arguments, whose rules put the readings back in their own rows."""
@@ -189,6 +196,22 @@ class _Mending:
         return found
 
 
+class _Omitting:
+    """A multivariate Normal needs no stand-ins: its law without the wrong values is known."""
+
+    def __init__(self, energy: Energy, names: list[str]) -> None:
+        self.energy, self.names = energy, names
+
+    def roughly(self, wrong: Rows) -> Energy:
+        given, inputs = self.energy.model, self.energy.inputs
+        skipped = {name: rows.astype(self.energy.dtype) for name, rows in wrong.items()}
+        model, data = bind_model(skipping(given.fn), (skipped, *given.template.fill(inputs.data)), {})
+        return Energy(model, inputs._replace(data=jax.device_put(data)), self.energy.steering)
+
+    def again(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Energy:
+        return self.roughly(wrong)
+
+
 def _until_the_next(changes: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     """For each wrong row, the sum of the later rows' changes, the next wrong one's included."""
     felt = np.abs(changes[-1])
@@ -224,22 +247,26 @@ def _feeds_back(given: Energy, mended: Energy, sites: list[str], loc: np.ndarray
 
 def without_feedback(first: Screened) -> Screened:
     """The sound fit with stand-ins, or ``first`` itself if its outliers feed no other row."""
-    sites, layout = first.surprises.sites, first.surprises.energy.layout
-    if not first.has_outliers or layout.discrete or not (mending := _Mending(first)).readings:
+    sites, given = first.surprises.sites, first.surprises.energy
+    if not first.has_outliers or given.layout.discrete:
         return first
-    wrong, found = {name: first.outliers[name] for name in mending.readings}, first
-    energy = mending.with_stand_ins(wrong, mending.held_over(wrong))
-    if energy is None or not _feeds_back(mending.energy, energy, sites, first.fit.loc):
+    joint = [
+        name
+        for name in names_in_turn(as_written(given.model.fn))
+        if first.outliers.get(name, np.False_).any()
+    ]
+    mending = _Omitting(given, joint) if joint else _Mending(first)
+    wrong, found = {name: first.outliers[name] for name in mending.names}, first
+    energy = mending.roughly(wrong) if wrong else None
+    if energy is None or not _feeds_back(given, energy, sites, first.fit.loc):
         return first
     for place in range(_MOST_ROUNDS):
         if energy is None or (later := screened(energy, sites, found.fit.loc, found.fit.root, {})) is None:
             break
         found, last, wrong = later, wrong, {name: later.outliers[name] for name in wrong}
-        if place and all(np.array_equal(wrong[name], last[name]) for name in wrong):
+        if (place or joint) and all(np.array_equal(wrong[name], last[name]) for name in wrong):
             break
-        if (
-            energy := mending.with_stand_ins(wrong, mending.best_stand_ins(energy, wrong, found.fit.loc))
-        ) is None:
+        if (energy := mending.again(energy, wrong, found.fit.loc)) is None:
             return first
     else:
         found = found._replace(findings=tuple(_unsettled(wrong, last)))

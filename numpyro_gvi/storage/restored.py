@@ -34,6 +34,7 @@ from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import autoguides_in
 from numpyro_gvi.tracing.contamination import sound, tolerant
 from numpyro_gvi.tracing.headers import Call, Headers, aligned, headers_of
+from numpyro_gvi.tracing.in_turn import in_turn
 from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.program import Params, Program
 from numpyro_gvi.tracing.wide_prior import doubting
@@ -138,6 +139,7 @@ class Restored:
                 f"{_WRONG} the fit had {'no guide' if saved is None else f'the guide {saved}'}, and load was "
                 f"given {given or 'none'}."
             )
+        model = in_turn(model, tuple(record.get("read_in_turn", ())))
         model = tolerant(model, tuple(record.get("outlying_groups", ())))
         if names := record.get("doubted_priors"):
             model = doubting(model, tuple(names))

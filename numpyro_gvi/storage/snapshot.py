@@ -21,7 +21,8 @@ from numpyro_gvi.storage.anonymous import anonymous
 from numpyro_gvi.storage.likeness import likeness_of
 from numpyro_gvi.storage.loss_record import choices_of
 from numpyro_gvi.storage.outline import Outline, bind_outline, derived, families, is_scalar, outline_of
-from numpyro_gvi.tracing.contamination import outlying_names
+from numpyro_gvi.tracing.contamination import outlying_names, sound
+from numpyro_gvi.tracing.in_turn import names_in_turn
 from numpyro_gvi.tracing.program import Program
 from numpyro_gvi.tracing.row_names import label_text
 from numpyro_gvi.tracing.wide_prior import doubted_names
@@ -81,6 +82,7 @@ def _record_of(fitted: Fitted, guide: Any, static_kwargs: dict[str, Any]) -> dic
         "guide": guide_kind(guide),
         "outlying_groups": list(outlying_names(model.fn)),
         "doubted_priors": list(doubted_names(model.fn)),
+        "read_in_turn": list(names_in_turn(sound(model.fn))),
         "values": params,
         "mutable": [name for name in fitted.program.mutable_shapes if name != STAGE],
         "families": families(model),

@@ -168,7 +168,7 @@ def tolerant(model: Callable[..., Any], names: tuple[str, ...]) -> Callable[...,
 
 
 def sound(model: Callable[..., Any]) -> Callable[..., Any]:
-    """The model as its author wrote it."""
+    """The model with the priors that its author wrote."""
     return sound(model.fn) if isinstance(model, Tolerant | Doubting) else model
 
 

@@ -15,6 +15,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.in_turn import JOINT
 from numpyro_gvi.tracing.limits import flags_of, imputed_limits
 from numpyro_gvi.tracing.model import BoundModel, execute
 from numpyro_gvi.tracing.model_run import is_latent
@@ -112,6 +113,8 @@ class _Redraw(Messenger):
         super().__init__()
 
     def process_message(self, msg: dict[str, Any]) -> None:
+        if JOINT in msg:
+            msg["fn"] = msg[JOINT]
         is_drawn = msg["type"] == "sample" and msg["name"] in self.drawn and is_scanned(msg)
         if msg["type"] == "sample" and msg["is_observed"] and not is_drawn:
             _redraw(msg)
