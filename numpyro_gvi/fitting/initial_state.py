@@ -20,7 +20,6 @@ from numpyro_gvi.foundation.archive import Leaves
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.foundation.sharding import replication
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
 from numpyro_gvi.guides.slots import placed, point_slots, slots_of
 from numpyro_gvi.objective import Objective
@@ -66,7 +65,7 @@ def goes_by_curvature(problem: Problem) -> bool:
         return False
     joint, layout = frozen_at(objective.divergence).joint(), program.layout
     is_kl = joint is not None and joint[1].is_kl and not settling_step(objective)
-    is_whole = problem.stream is None and not layout.plates and replication(problem.data) is None
+    is_whole = problem.stream is None and not layout.plates
     is_fixed = (
         all(loss.needs_density for loss in objective.losses(layout).values())
         and not program.model.has_variables

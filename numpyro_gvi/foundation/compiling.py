@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, update_wrapper
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -97,6 +97,13 @@ def options_for_one_run(layout: Any) -> dict[str, Any] | None:
     return compiler_options(0 if layout.rows + layout.size <= _SMALL else None)
 
 
+class _Entry(NamedTuple):
+    jitted: Any
+    #: Its compilations in the background.
+    pending: list[Future[Any]]
+    is_sharded: bool
+
+
 class _Sized:
     """A function under ``jit``, with the compiler's options that suit its first argument's ``layout``."""
 
@@ -106,8 +113,7 @@ class _Sized:
         self._fn, self._static_argnums, self._passes = fn, static_argnums, passes
         update_wrapper(self, fn)
 
-    def _entry(self, args: tuple[Any, ...]) -> tuple[Any, list[Future[Any]]]:
-        """The jitted function, and its compilations in the background."""
+    def _entry(self, args: tuple[Any, ...]) -> _Entry:
         layout, (leaves, structure) = args[0].layout, jax.tree.flatten(args)
         # Inside a caller's trace, only the caller may choose options.
         inside = is_tracing(leaves)
@@ -118,25 +124,27 @@ class _Sized:
             # The second level halves the time of a network's step.
             level = 2 if math.isinf(work) else int(work > _LITTLE_WORK)
 
-        def entry() -> tuple[Any, list[Future[Any]]]:
+        def entry() -> _Entry:
             # JAX keeps a program as long as its function lives, so each entry has a function of its own.
             own = update_wrapper(partial(self._fn), self._fn)
-            return jax.jit(
+            jitted = jax.jit(
                 own,
                 static_argnums=self._static_argnums,
                 compiler_options=None if inside else compiler_options(level),
                 out_shardings=results,
-            ), []
+            )
+            return _Entry(jitted, [], results is not None)
 
         statics = tuple(args[place] for place in self._static_argnums)
         return remembered((self._fn, inside, level, results, statics, structure), entry)
 
     def _ready(self, args: tuple[Any, ...]) -> Callable[..., Any]:
-        jitted, pending = self._entry(args)
+        jitted, pending, is_sharded = self._entry(args)
         if pending:
             wait(pending)
             pending.clear()
-        return jitted
+        # Many runs in flight can each hold a thread that another's devices are waiting for.
+        return (lambda *args: jax.block_until_ready(jitted(*args))) if is_sharded else jitted
 
     def __call__(self, *args: Any) -> Any:
         return self._ready(args)(*args)
@@ -157,7 +165,7 @@ class _Sized:
 
         Tracing stays in this thread, as NumPyro's handlers are global. The call itself raises any failure.
         """
-        jitted, pending = self._entry(args)
+        jitted, pending, _ = self._entry(args)
         worker = ThreadPoolExecutor(1)
         pending.append(worker.submit(jitted.lower(*args).compile))
         worker.shutdown(wait=False)

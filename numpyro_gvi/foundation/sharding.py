@@ -29,6 +29,13 @@ def replication(tree: Any) -> NamedSharding | None:
     return None
 
 
+def gathered(leaf: Any) -> Any:
+    """An array that this process can read whole. Every process must ask."""
+    if _mesh_of(leaf) is None or leaf.is_fully_addressable:
+        return leaf
+    return jax.jit(lambda whole: whole, out_shardings=replication(leaf))(leaf)
+
+
 def local_parts(tree: Any) -> list[np.ndarray]:
     """The leaves' values that this process holds."""
     parts = []

@@ -13,7 +13,6 @@ from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature, to_searc
 from numpyro_gvi.fitting.landscape import robust_sites
 from numpyro_gvi.fitting.leverage import ordinariness
 from numpyro_gvi.fitting.search import Start, rescored
-from numpyro_gvi.foundation.sharding import replication
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.problem.placement import Reached
@@ -161,7 +160,7 @@ def defended(problem: Problem, asked: Objective, solve: Solve) -> Result:
     curve = PowerCurve(DEFAULT * scale, *np.zeros((3, 0))) if choosing else None
     is_users = problem.request.init_state is not None or bool(problem.request.init_params)
     pilot, found, ordinary = None, None, Rows()
-    if sites and can_probe(problem) and replication(problem.data) is None and (choosing or not layout.plates):
+    if sites and can_probe(problem) and (choosing or not layout.plates):
         pilot = _pilot(problem, sites, solve)
         problem = problem.changed(
             objective=pilot.problem.objective, checkpoint=pilot.problem.request.checkpoint

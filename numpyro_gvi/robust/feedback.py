@@ -21,6 +21,7 @@ from numpyro_gvi.errors import attempt
 from numpyro_gvi.findings import Finding, OutliersFeedBack
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.sharding import gathered, on_device
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.levels import along
 from numpyro_gvi.robust.screening import Screened, screened
@@ -73,6 +74,7 @@ def _predicted(model: BoundModel, data: Data, params: Params, point: Array) -> d
 
 
 def _array(leaf: Any) -> np.ndarray | None:
+    leaf = gathered(leaf)
     array = np.asarray(as_array(leaf)) if is_foreign(leaf) or isinstance(leaf, jax.Array) else leaf
     is_numeric = isinstance(array, np.ndarray) and array.ndim and array.size and array.dtype.kind in "iuf"
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False) if is_numeric else None
@@ -170,9 +172,7 @@ class _Mending:
         rules = inputs.objective.rules
         blur = {k: own.values - now[k].astype(float) for k, own in self.readings.items()}
         objective = inputs.objective.with_rules(blur=rules.blur | blur)
-        return Energy(
-            model, inputs._replace(objective=objective, data=jax.device_put(data)), self.energy.steering
-        )
+        return Energy(model, inputs._replace(objective=objective, data=on_device(data)), self.energy.steering)
 
     def best_stand_ins(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Rows:
         predicted = jax.device_get(_predicted(energy.model, *energy.inputs[1:3], loc.astype(energy.dtype)))
@@ -206,7 +206,7 @@ class _Omitting:
         given, inputs = self.energy.model, self.energy.inputs
         skipped = {name: rows.astype(self.energy.dtype) for name, rows in wrong.items()}
         model, data = bind_model(skipping(given.fn), (skipped, *given.template.fill(inputs.data)), {})
-        return Energy(model, inputs._replace(data=jax.device_put(data)), self.energy.steering)
+        return Energy(model, inputs._replace(data=on_device(data)), self.energy.steering)
 
     def again(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Energy:
         return self.roughly(wrong)

@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
+from numpyro_gvi.foundation.sharding import gathered
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.fingerprint import fingerprint
 from numpyro_gvi.tracing.model import BoundModel
@@ -18,7 +18,7 @@ class MendedModel(BoundModel):
 
     def __init__(self, given: BoundModel, mended: BoundModel, data: Data, sites: list[str]) -> None:
         vars(self).update({name: own for name, own in vars(given).items() if name != "_hash"})
-        self.given, self._mended, self._data = given, mended, jax.tree.map(np.asarray, data)
+        self.given, self._mended, self._data = given, mended, jax.device_get(jax.tree.map(gathered, data))
         self.mended_sites, self.layout, self.whole = sites, given.layout, self
         self.key = (*given.key, mended.key, fingerprint(lambda: self._data), *sites)
 
