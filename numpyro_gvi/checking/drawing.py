@@ -31,8 +31,8 @@ _SLOW, _RETRIES = 0.06, 3
 _BATCHES, _MOST_WATCHED = 64, 1000
 # Steps of random sizes diverge now and then in any tail. A larger share means a region is out of reach.
 _DIVERGING = 0.01
-# Chains seldom climb to the basin's rim. If this share of moves does, much mass may lie beyond it.
-_STRAYING = 0.003
+# If the density outside the basin is above this share of that inside, much mass may lie there.
+_PLATEAU = 0.003
 
 
 class Drawn(NamedTuple):
@@ -100,6 +100,14 @@ def draw(sampler: Sampler, budget: float, progress_bar: bool = False) -> Drawn:
                     break
             else:
                 break
+    if sampler.is_near_a_plateau(_PLATEAU):
+        drawn.chains.faults.append(
+            Plateau(
+                "The exact optimum also has mass where most rows are discounted, as a robust loss is flat "
+                "far from the data. This posterior describes only the part near the data. To remove the "
+                "rest, tighten the priors or lower the loss's power."
+            )
+        )
     return drawn
 
 
@@ -153,10 +161,4 @@ def _faults(effective: dict[str, float], moves: Move) -> Iterator[Finding]:
         yield RoughGeometry(
             f"{moves.diverging.sum():,} of {moves.diverging.size:,} transitions diverged, so the chains may "
             "avoid a part of the posterior. Tighter priors on its scales often help."
-        )
-    if moves.strayed.mean() > _STRAYING:
-        yield Plateau(
-            "The exact optimum also has mass where most rows are discounted, as a robust loss is flat far "
-            "from the data. This posterior describes only the part near the data. To remove the rest, "
-            "tighten the priors or lower the loss's power."
         )

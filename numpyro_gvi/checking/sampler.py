@@ -21,6 +21,8 @@ _MOST_STEPS = 128
 _DIVERGENT = 1000
 # A point that keeps less of the rows is outside the fit's basin: a robust loss is nearly flat there.
 _BASIN = 1 / 3
+# Its rim is sought so many times as far out as the chains are.
+_REACHES = (3, 6)
 # All correlations are learned from at least so many draws for each coordinate, up to so many coordinates.
 _FOR_EACH, _MOST_DENSE = 4, 400
 
@@ -41,8 +43,6 @@ class Spot(NamedTuple):
 class Move(NamedTuple):
     acceptance_rate: np.ndarray
     diverging: np.ndarray
-    #: Whether it was undone for leaving the basin.
-    strayed: np.ndarray
     n_steps: np.ndarray
     step_size: np.ndarray
 
@@ -169,12 +169,20 @@ class Sampler:
             here.energy - there.energy + np.sum(before**2 - momentum**2, 1) / 2, nan=-np.inf, neginf=-np.inf
         )
         rate = np.exp(np.minimum(gain, 0))
-        accepted = random.random(chains) < rate
-        strayed = accepted & (there.kept < np.minimum(_BASIN, here.kept))
-        taken = accepted & ~strayed
+        taken = (random.random(chains) < rate) & ~(there.kept < np.minimum(_BASIN, here.kept))
         self.here = Spot(*(np.where(taken, new.T, old.T).T for new, old in zip(there, here, strict=True)))
         self._standard = np.where(taken[:, None], standard, self._standard)
-        return Move(rate, gain < -_DIVERGENT, strayed, np.full(chains, steps), sizes[:, 0])
+        return Move(rate, gain < -_DIVERGENT, np.full(chains, steps), sizes[:, 0])
+
+    def is_near_a_plateau(self, odds: float) -> bool:
+        """Whether ``exp(-energy)`` is still so dense outside the basin, where the chains do not go."""
+        if not np.isfinite(self._well[1]):
+            return False
+        centre = self.here.point.mean(0)
+        outside = np.vstack([centre + reach * (self.here.point - centre) for reach in _REACHES])
+        parts, kept = self.energy.at(outside, lambda own: (own.parts, own.kept))
+        rise = total(parts) - np.median(self.energy.values(self.here.point))
+        return bool(np.any((kept < min(_BASIN, self.here.kept.min())) & (rise < -np.log(odds))))
 
     def tune(self, count: int) -> tuple[Spot, Move]:
         """Take moves while the step size adapts. The arrays have the moves first, and then the chains."""

@@ -72,7 +72,7 @@ class Evaluation(NamedTuple):
     #: They add up to the energy. The last is minus the log-prior.
     parts: Any
     gradient: Any
-    #: The robust losses, and how far they would rise if no row were explained.
+    #: The bounded part of the robust losses, and how far it would rise if no row were explained.
     robust: Any
     depth: Any
     #: The least share of a site's rows that is not discounted.
@@ -119,7 +119,7 @@ def _evaluated(form: Form, leaves: Any, point: Array, weights: Array) -> tuple[E
         values = jnp.where(site.mask, own.values, 0.0) * site.scale
         by_row.append(values * (weights[place] / strength))
         if isinstance(loss, DensityPowerLoss):
-            robust += values.sum() / strength
+            robust += site.total(own.values - own.plain_values) / strength
             depth += site.total(loss.depths(site, own, log_units.get(name, 0.0))) / strength
         if loss.redescends:
             share = jnp.sum(counts * (own.log_relative_weights > math.log(DISCOUNTED))) / counts.sum()

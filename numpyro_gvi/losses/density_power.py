@@ -86,8 +86,8 @@ class DensityPowerLoss(Loss):
         return rows._replace(values=self.row_weights(observation) * rows.values)
 
     def depths(self, observation: Observation, rows: RowLosses, log_unit: Any) -> Array:
-        """About how far each row's loss is below the level that it has under a very wide likelihood."""
-        height = jnp.exp(rows.log_relative_weights + rows.log_unit - log_unit)
+        """About how far each row's bounded loss is below its level under a very wide likelihood."""
+        height = (jnp.exp(rows.log_relative_weights) - rows.plain_share) * jnp.exp(rows.log_unit - log_unit)
         return self.row_weights(observation) * height / (self.power * (1 + self.power))
 
     def _unweighted(self, observation: Observation, rng_key: Array, log_unit: Any) -> RowLosses:

@@ -26,12 +26,16 @@ class RowLosses(NamedTuple):
         For each row, the log of its pull on the fit against that of a typical row.
     log_offsets
         The log of each row's own unit over the site's; None where the rows share one.
+    plain_share, plain_values
+        The share that a rule has given to the log-loss in each row, and the part of `values` that is its.
     """
 
     values: Array
     log_unit: Array
     log_relative_weights: Array
     log_offsets: Array | None = None
+    plain_share: Any = 0.0
+    plain_values: Any = 0.0
 
     @property
     def row_units(self) -> Array:

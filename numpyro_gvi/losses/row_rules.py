@@ -70,7 +70,8 @@ class RowRules(Node):
             # Calibration raises a robust loss's weight towards the log-loss's, which is right as it is.
             share = own(self.trusted).astype(values.dtype)
             plain = -jnp.minimum(loss.row_weights(site), 1.0) * site.only(share > 0).log_prob()
-            values = jnp.where(share > 0, values + share * (plain - values), values)
+            rows = rows._replace(plain_share=share, plain_values=jnp.where(share > 0, share * plain, 0.0))
+            values = jnp.where(share > 0, (1 - share) * values + rows.plain_values, values)
             log_weights = jnp.where(
                 share > 0, jnp.log(share + (1 - share) * jnp.exp(log_weights)), log_weights
             )

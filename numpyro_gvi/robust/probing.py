@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
+from numpyro_gvi.checking.check import guide_draws
 from numpyro_gvi.checking.health import guide_moments
-from numpyro_gvi.guides.default import DefaultGuide
+from numpyro_gvi.foundation.gaussians import cholesky_of_root
+from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.fitted import Fitted
 
@@ -56,6 +58,10 @@ class Spread(NamedTuple):
         order = fitted.layout.indices(name for piece in pieces.pieces for name in piece.latents)
         if pieces.points or len(order) != fitted.layout.size or any(own.components for own in pieces.pieces):
             return None
+        # A diagonal would overstate the doubt about each row, where the guide has correlations.
+        if len(order) <= FULL_RANK_LIMIT and len(points := guide_draws(fitted)[0]) > 8 * len(order):
+            centre = points.mean(0, float)
+            return cls.of(centre, cholesky_of_root((points - centre).T / np.sqrt(len(points)), np))
         return cls.of(*(np.asarray(part)[np.argsort(order)] for part in guide_moments(fitted)))
 
     @property

@@ -172,7 +172,8 @@ def test_a_plateau_is_told_and_refine_stays_in_the_basin():
     y = Y[:2]
     # This is the automatic weight. Given as a number, it leaves the two rows without the log-loss's help.
     loss = BetaLoss(0.7, weight=(2 * np.pi) ** 0.35 * np.sqrt(1.7))
-    refined = quiet_fit(model, y, loss=loss).refine(KEY, progress_bar=False)
+    with pytest.warns(GVIWarning, match="also has mass"):
+        refined = quiet_fit(model, y, loss=loss).refine(KEY, progress_bar=False)
     assert codes(refined) == ["Plateau"]
     grid = np.linspace(-9, 9, 9001)
     powers = stats.norm.pdf(y, grid[:, None]) ** 0.7

@@ -15,6 +15,7 @@ from scipy.special import logsumexp, softmax
 
 import numpyro_gvi as gvi
 from numpyro_gvi import GVI, AutoMixture, GeneralizedELBO, GVIError
+from numpyro_gvi.findings import RivalMinimum
 from numpyro_gvi.objective import Setting
 from numpyro_gvi.tracing.model import bind_model
 from numpyro_gvi.tracing.program import Program
@@ -76,7 +77,9 @@ def test_two_components_nearly_close_the_gap(two_components):
 
 @pytest.mark.slow
 def test_one_component_leaves_the_gap_and_four_close_it():
-    one, four = (fit(bimodal, guide=AutoMixture(bimodal, count)) for count in (1, 4))
+    with pytest.warns(RivalMinimum):
+        one = fit(bimodal, guide=AutoMixture(bimodal, 1))
+    four = fit(bimodal, guide=AutoMixture(bimodal, 4))
     assert gap(one) == pytest.approx(0.58, abs=0.01) and "Another minimum" in one.notes[0]
     assert four.status == "converged" and 0 < gap(four) < 0.01
 

@@ -72,13 +72,11 @@ def test_what_is_compiled_in_the_background_is_what_the_fit_then_calls(precision
 
     jax.monitoring.register_event_duration_secs_listener(record)
     try:
-        assert "auto_stage" in fit(schools, np.array([28.0, 8, -3, 7, -1, 1, 18, 12, 4, -9])).params
+        fit(schools, np.array([28.0, 8, -3, 7, -1, 1, 18, 12, 4, -9]))
     finally:
         jax.monitoring.unregister_event_duration_listener(record)
-    for program in ("_chunk", "_weighed"):
-        assert [in_front for name, in_front in compiled if program in name] == [False, False]
-    for program in ("_glide", "_first_look", "_expansion", "_assessed", "assembled"):
-        assert not next(in_front for name, in_front in compiled if program in name), program
+    for program in ("evaluate", "expand"):
+        assert [in_front for name, in_front in compiled if program in name] == [False]
 
 
 def test_a_remembered_program_does_not_run_an_earlier_equal_model():

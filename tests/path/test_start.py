@@ -13,6 +13,7 @@ from numpyro.infer.autoguide import AutoMultivariateNormal, AutoNormal
 from scipy import special, stats
 
 from numpyro_gvi import GVI, BetaLoss, GammaLoss, Posterior, findings
+from numpyro_gvi.findings import MaxSteps
 from numpyro_gvi.reporting.live import Live
 from tests.models import (
     EPILEPSY,
@@ -50,17 +51,30 @@ def assert_lands(summary, means):
         assert summary.loc[label, "mean"] == pytest.approx(mean, abs=summary.loc[label, "sd"] / 2)
 
 
+def gaussian_stage(posterior):
+    """The published means are the best Gaussian's, and chains may have taken its place."""
+    return Posterior(Live(replace(posterior._live.result, sequel=None, chains=None))).summary()
+
+
+def published_loss(name):
+    """Two of the sound stars lie far out, and "auto" would add some log-loss for them. This is its weight."""
+    beta = PUBLISHED[name][2]
+    return BetaLoss(
+        beta, weight=(2 * np.pi * 0.42**2) ** (beta / 2) * np.sqrt(1 + beta) if name == "stars" else "auto"
+    )
+
+
 def quick(*names):
     return [name if name in names else pytest.param(name, marks=slow) for name in PUBLISHED]
 
 
 @pytest.mark.parametrize("name", quick("phones"))
 def test_ten_keys_of_ten_find_the_right_minimum(name):
-    model, data, beta, means, first_sd = PUBLISHED[name]
+    model, data, _, means, first_sd = PUBLISHED[name]
     for seed in range(10):
-        posterior = fit(model, *data, key=jax.random.key(seed), loss=BetaLoss(beta))
+        posterior = fit(model, *data, key=jax.random.key(seed), loss=published_loss(name))
         assert posterior.status == "converged"
-        assert_lands(posterior.summary(), means)
+        assert_lands(gaussian_stage(posterior), means)
     if first_sd is not None:
         # The reference is the best Gaussian, which is the guide's first stage.
         place = list(posterior.summary().index).index(next(iter(means)))
@@ -70,10 +84,10 @@ def test_ten_keys_of_ten_find_the_right_minimum(name):
 @pytest.mark.parametrize("name", quick("phones"))
 def test_the_order_of_the_rows_does_not_matter(name):
     """The subsets depend on the order and not on the key, so this is what tries other subsets."""
-    model, (x, y), beta, means, _ = PUBLISHED[name]
+    model, (x, y), _, means, _ = PUBLISHED[name]
     for seed in range(10):
         order = np.random.default_rng(seed).permutation(len(y))
-        assert_lands(fit(model, x[order], y[order], loss=BetaLoss(beta)).summary(), means)
+        assert_lands(gaussian_stage(fit(model, x[order], y[order], loss=published_loss(name))), means)
 
 
 @slow
@@ -82,12 +96,11 @@ def test_the_posterior_is_free_of_units(name):
     """Of the Gaussian stage. Where the check is near its limit, chance decides whether another follows."""
     _, (x, y), beta, _, _ = PUBLISHED[name]
 
-    def gaussian_stage(unit):
-        result = fit(regression, x, y * unit, unit, loss=BetaLoss(beta))._live.result
-        return Posterior(Live(replace(result, sequel=None))).summary() / unit
+    def in_units(unit):
+        return gaussian_stage(fit(regression, x, y * unit, unit, loss=BetaLoss(beta))) / unit
 
-    plain = gaussian_stage(1.0)
-    for scaled in map(gaussian_stage, (1000.0, 0.001)):
+    plain = in_units(1.0)
+    for scaled in map(in_units, (1000.0, 0.001)):
         assert (scaled - plain)[["mean", "sd"]].abs().div(plain["sd"], axis=0).max(axis=None) < 0.05
 
 
@@ -193,13 +206,14 @@ def test_a_network_keeps_its_units_through_the_start():
     y = random.normal(truth, 0.05)
     guide = AutoNormal(network, init_loc_fn=init_to_uniform(radius=0.3))
     gvi = GVI(network, guide, optax.adam(1e-3), GammaLoss(0.25), num_particles=2)
-    posterior = gvi.posterior(gvi.run(KEY, 5000, x, y, progress_bar=False), x, y)
+    with pytest.warns(MaxSteps):
+        posterior = gvi.posterior(gvi.run(KEY, 5000, x, y, progress_bar=False), x, y)
     # A network that is left with its linear part alone is off by 0.25.
     assert np.std(posterior.sample(KEY, 100)["mean"].mean(0) - truth) < 0.05
 
 
 @slow
-def test_a_likelihood_with_no_second_derivative_starts_by_first_order_steps():
+def test_a_likelihood_with_no_second_derivative_fits():
     def model(y):
         shape = numpyro.sample("shape", dist.LogNormal(0, 2))
         numpyro.sample("y", dist.Gamma(shape, 1.0), obs=y)
@@ -210,6 +224,6 @@ def test_a_likelihood_with_no_second_derivative_starts_by_first_order_steps():
     log_density = np.sum(stats.gamma.logpdf(y, grid) - stats.gamma.logsf(2, grid), 1, keepdims=True)
     exact = np.sum(special.softmax(log_density + stats.lognorm.logpdf(grid, 2)) * grid)
     posterior = fit(model, y)
-    assert posterior.status == "converged" and "first-order steps" in str(posterior)
+    assert posterior.status == "converged"
     assert posterior.summary().loc["shape", "mean"] == pytest.approx(exact, abs=0.02)
     assert posterior.adversary(KEY).gap.value < 0.05
