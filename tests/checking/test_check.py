@@ -177,8 +177,12 @@ def test_a_plateau_is_told_and_refine_stays_in_the_basin():
     assert codes(refined) == ["Plateau"]
     grid = np.linspace(-9, 9, 9001)
     powers = stats.norm.pdf(y, grid[:, None]) ** 0.7
-    mass = stats.norm.pdf(grid, 0, 3) * np.exp(refined.loss_weights["y"] * powers.sum(1) / 0.7)
-    mass *= (powers * refined.loss_weights["y"] > 0.1).any(1)
+    loss = -refined.loss_weights["y"] * powers.sum(1) / 0.7
+    # Above its typical level, the loss is stretched so that it rises as a logarithm does.
+    level = np.median(np.interp(refined.sample(KEY, 4000)["mu"], grid, loss))
+    depth = -level / 1.7
+    share = np.clip((loss - level) / depth, 0, 1)
+    mass = stats.norm.pdf(grid, 0, 3) * np.exp(depth * share - loss) * (1 - share) ** depth
     sd = np.sqrt(np.cov(grid, aweights=mass))
     assert refined.summary().loc["mu", "sd"] == pytest.approx(sd, rel=0.06)
 
