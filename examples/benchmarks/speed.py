@@ -2,7 +2,7 @@
 
 Usage: python examples/benchmarks/speed.py [PART...]
 
-The parts are steps, runs, fresh, cached, sweep, calls, reports, counts, scale and accuracy.
+The parts are steps, runs, fresh, cached, sweep, calls, reports, counts, scale, after_fit and accuracy.
 """
 
 import json
@@ -235,7 +235,7 @@ def script(name):
 
 
 PARTS = {part.__name__: part for part in (steps, runs, fresh, cached, sweep, calls, reports)}
-PARTS |= {name: partial(script, f"{name}.py") for name in ("counts", "scale", "accuracy")}
+PARTS |= {name: partial(script, f"{name}.py") for name in ("counts", "scale", "after_fit", "accuracy")}
 
 IN_A_FRESH_PROCESS = {"fit_once": fit_once} | {name: partial(fit_phones, name) for name in ("SVI", "GVI")}
 

@@ -21,6 +21,7 @@ from numpyro_gvi.divergences.ipm import IPM
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.guides.default import DefaultGuide, gaussian_parts
 from numpyro_gvi.guides.slots import slots_of
 from numpyro_gvi.losses.ksd import KSDLoss
 from numpyro_gvi.losses.stein import stein_sums
@@ -36,6 +37,8 @@ from numpyro_gvi.tracing.program import Noise
 from numpyro_gvi.tracing.row_names import Columns
 
 _MOST_PARAMETERS = 600
+# Draws for each coordinate, and what the Hessian may cost in draws times parameters times the data's size.
+_FOR_EACH, _MOST_WORK = 4, 2e10
 # In sds of the posterior.
 _STEP = 0.1
 # Differences of float32 gradients cannot resolve a curvature below this share of the largest.
@@ -81,13 +84,14 @@ def _raw_noise(fitted: Fitted, count: int) -> Noise:
     return fitted.noise(jnp.asarray(fixed_key()), count, paired=True)
 
 
-def _matched_noise(fitted: Fitted, parameters: int) -> Noise:
-    """Noise whose covariance is exactly the identity, which makes the means of quadratics exact."""
-    work = (fitted.layout.rows + fitted.layout.size) * parameters
-    count = int(np.clip(2 ** int(np.log2(1 + 3e7 / work)), 64, 2048))
-    noise = _raw_noise(fitted, max(count, 4 * fitted.program.pieces.noise_size))
+def _matched_noise(fitted: Fitted, count: int) -> Noise:
+    """Mirrored noise of variance 1. Given enough draws, the means of quadratics are exact."""
+    noise = _raw_noise(fitted, count)
     normal = np.asarray(noise.normal, float)
-    white = np.linalg.solve(np.linalg.cholesky(normal.T @ normal / len(normal)), normal.T).T
+    if count < _FOR_EACH * normal.shape[1]:
+        white = normal / normal.std(0)
+    else:
+        white = np.linalg.solve(np.linalg.cholesky(normal.T @ normal / len(normal)), normal.T).T
     return noise._replace(normal=white.astype(noise.normal.dtype))
 
 
@@ -162,7 +166,14 @@ class LinearResponse:
         _check(fitted)
         self.fitted, names = fitted, _free_names(fitted)
         self.holds_scales = len(names) < len(fitted.program.param_shapes)
-        self.noise = _matched_noise(fitted, _size(fitted, names))
+        parameters, rows = _size(fitted, names), fitted.layout.rows + fitted.layout.size
+        count = int(np.clip(2 ** int(np.log2(1 + 3e7 / (rows * parameters))), 64, 2048))
+        count = max(count, _FOR_EACH * fitted.program.pieces.noise_size)
+        self.noise = self._ample_noise = _matched_noise(fitted, count)
+        # Slopes in the means alone vary little from draw to draw.
+        affordable = _MOST_WORK / (parameters * (rows + sum(map(np.size, fitted.data))))
+        if self.holds_scales and affordable < count:
+            self.noise = _matched_noise(fitted, max(16, int(affordable) // 16 * 16))
         self.steps = self._whitened(self._basis()).astype(self.noise.normal.dtype)
         #: By site, each row's slope along each step; the same of each latent's mean; the rows' shares.
         self.rows, self.means, self.shares = jax.tree.map(
@@ -172,7 +183,7 @@ class LinearResponse:
 
     @cached_property
     def sd(self) -> np.ndarray:
-        return np.asarray(_latent_sd(self.fitted, self.noise), float)
+        return np.asarray(_latent_sd(self.fitted, self._ample_noise), float)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -191,7 +202,11 @@ class LinearResponse:
 
     def _basis(self) -> np.ndarray:
         """Changes of the parameters that each move the posterior by about one sd."""
-        metric = np.array(_metric(self.fitted, self.noise), float)
+        program = self.fitted.program
+        if self.holds_scales and type(program.guide) is DefaultGuide and not program.model_params:
+            root = gaussian_parts(self.fitted.setting.params)[1]
+            return np.diag(root) if root.ndim == 1 else root.T
+        metric = np.array(_metric(self.fitted, self._ample_noise), float)
         if not np.isfinite(metric).all():
             raise GVIError(
                 "influence needs a posterior with some spread, but the guide's draws coincide in a "

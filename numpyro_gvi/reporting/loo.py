@@ -7,7 +7,7 @@ tail, the rows are refitted without, in folds.
 A group is left out as one row that holds all of its own, and its latents are then drawn from their prior.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import logsumexp
+from tqdm import tqdm
 
 from numpyro_gvi import path
 from numpyro_gvi.errors import GVIError, warn
@@ -25,7 +25,7 @@ from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.losses.density_power import BetaLoss
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.loss import Loss
-from numpyro_gvi.reporting.smoothing import pareto_smoothed
+from numpyro_gvi.reporting.smoothing import FEWEST_EFFECTIVE, Average, pareto_smoothed
 from numpyro_gvi.result.finished import Ending, Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.levels import Units
@@ -36,11 +36,10 @@ from numpyro_gvi.tracing.program import Noise
 from numpyro_gvi.tracing.wrappers import innermost
 
 ROBUST_POWER = 0.5
-_MOST_NUMBERS = 40_000_000
+# In draws times rows: beyond the first there are fewer draws, and the second are held at a time.
+_MOST_NUMBERS, _IN_A_BLOCK = 40_000_000, 8_000_000
 # Few draws from a group's prior fall where its rows put it.
 _FOR_NEW_GROUPS = 20_000
-# A mean that rests on fewer draws than this is too low by an unknown amount.
-_FEWEST_EFFECTIVE = 10
 
 
 class Score(NamedTuple):
@@ -145,18 +144,6 @@ def _why_refit(fitted: Fitted, name: str) -> str | None:
     return "the loss is simulated" if is_simulated(fitted, name) else None
 
 
-def _average(score: Score, values: np.ndarray, log_weights: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's score over the draws on the last axis, and whether that rests on too few of them."""
-    if not isinstance(score.loss, LogLoss):
-        return np.sum(np.exp(log_weights) * values, -1, dtype=float), np.zeros(len(values), bool)
-    terms = values + log_weights
-    scores = logsumexp(terms, -1).astype(float)
-    with np.errstate(invalid="ignore"):
-        return scores, np.exp(2 * (terms - scores[:, None].astype(terms.dtype))).sum(
-            -1
-        ) > 1 / _FEWEST_EFFECTIVE
-
-
 def leave_out(
     fit: Result,
     name: str,
@@ -178,33 +165,53 @@ def leave_out(
         raise GVIError(f"loo() needs at least two {unit}s, but {name!r} has {rows}. An event is one row.")
     score = _score_of(fitted, name, asked, data[shares > 0])
     draws = int(np.clip(_MOST_NUMBERS // counted.size // 400 * 400, 400, _FOR_NEW_GROUPS if fresh else 4000))
-    good_k, uniform = min(1 - 1 / np.log10(draws), 0.7), np.float32(-np.log(draws))
+    good_k, bar = min(1 - 1 / np.log10(draws), 0.7), fit.problem.request.progress_bar
+    block = max(
+        own
+        for own in range(2, draws + 1, 2)
+        if not draws % own and (own == 2 or own * counted.size <= _IN_A_BLOCK)
+    )
 
-    def at_draws(fitted: Fitted, fresh: frozenset[str] = frozenset()) -> list[np.ndarray]:
-        parts = _at_draws(fitted, name, draws, fresh, counted.size, members, score, rng_key)
-        return [np.asarray(part).reshape(draws, -1).T[counted.ravel()] for part in parts]
+    def at_draws(
+        fitted: Fitted, chosen: np.ndarray, fresh: frozenset[str] = frozenset()
+    ) -> Iterator[list[np.ndarray]]:
+        """The scores and the losses of the ``chosen`` rows, for one block of draws at a time."""
+        keys = [rng_key] if block == draws else jax.random.split(rng_key, draws // block)
+        places = np.flatnonzero(counted)[chosen] if len(chosen) < counted.size else slice(None)
+        for key in tqdm(keys, "Scoring", disable=not bar, delay=1, leave=False):
+            parts = _at_draws(fitted, name, block, fresh, counted.size, members, score, key)
+            yield [np.asarray(part).reshape(block, -1)[:, places] for part in parts]
 
     def named(flags: np.ndarray) -> str:
         return rows_text(flags, index).replace("row", unit, 1)
 
-    values, losses = at_draws(fitted)
-    in_sample = _average(score, values, uniform)[0]
     why = "a group has latents of its own" if fresh else _why_refit(fitted, name)
-    scores, thin, pareto_k = np.zeros(rows), np.zeros(rows, bool), np.zeros(rows)
-    refitted = np.ones(rows, bool)
+    is_log, strength = isinstance(score.loss, LogLoss), kl_weight(fitted) or 1.0
+    plain, tilted = Average(is_log), Average(is_log)
+    for values, losses in at_draws(fitted, np.arange(rows)):
+        plain.add(values)
+        tilted.add(values, losses / strength)
+    scores, thin, pareto_k, refitted = tilted.scores, tilted.is_thin, np.zeros(rows), np.ones(rows, bool)
     if why is None:
-        log_weights, pareto_k = pareto_smoothed(losses / kl_weight(fitted))
-        (scores, thin), refitted = _average(score, values, log_weights), ~(pareto_k <= good_k)
-        why = f"Pareto k is above {good_k:.2f}"
+        uneven = np.flatnonzero(tilted.is_uneven)
+        for chosen in np.array_split(uneven, 1 + len(uneven) * draws // _IN_A_BLOCK) if len(uneven) else ():
+            values, losses = map(np.vstack, zip(*at_draws(fitted, chosen), strict=True))
+            log_weights, pareto_k[chosen] = pareto_smoothed(losses.T / strength)
+            smoothed = Average(is_log).add(values, log_weights.T)
+            scores[chosen], thin[chosen] = smoothed.scores, smoothed.is_thin
+        why, refitted = f"Pareto k is above {good_k:.2f}", ~(pareto_k <= good_k)
     # The folds depend on the rows alone, so that models which are compared share them.
     held = np.random.default_rng(0).permutation(np.flatnonzero(refitted))
     groups, settled = np.array_split(held, min(folds, len(held))) if len(held) else [], True
-    for group in groups:
+    for group in tqdm(groups, "Refitting", disable=not bar, delay=1, leave=False):
         flags = _flags(counted, group)
         refit = _without(
             fit, name, flags if members is None else flags[members] & (members >= 0), named(flags)
         )
-        scores[group], thin[group] = _average(score, at_draws(refit.fitted, fresh)[0][group], uniform)
+        average, group = Average(is_log), np.sort(group)
+        for values, _ in at_draws(refit.fitted, group, fresh):
+            average.add(values)
+        scores[group], thin[group] = average.scores, average.is_thin
         settled &= refit.ending is Ending.SETTLED
     remedy = "Compare the other groups' scores too." if fresh else 'Pass score="robust".'
     _check(name, _flags(counted, ~np.isfinite(scores)), _flags(counted, thin), settled, named, remedy)
@@ -212,7 +219,7 @@ def leave_out(
     parts += [f"{len(held):,} of {rows:,} {unit}s refitted in {len(groups)} folds, as {why}"] * bool(groups)
     unreliable = bool(thin.any() or not settled)
     return HeldOut(
-        scores, in_sample, pareto_k, refitted, counted, draws, good_k, "; ".join(parts), unreliable
+        scores, plain.scores, pareto_k, refitted, counted, draws, good_k, "; ".join(parts), unreliable
     )
 
 
@@ -255,7 +262,7 @@ def _check(
         warn(
             ThinTail(
                 f"The log score of {name!r} in {named(thin)} rests on fewer than "
-                f"{_FEWEST_EFFECTIVE} of the draws, as that is far in the tail. It is probably too low, and "
+                f"{FEWEST_EFFECTIVE} of the draws, as that is far in the tail. It is probably too low, and "
                 f"may decide a comparison by itself. {remedy}"
             )
         )

@@ -67,7 +67,8 @@ def _sorted_rows(value: Array, event_dim: int) -> Array:
     if not value.size:
         return value
     rows = value.reshape(math.prod(value.shape[: value.ndim - event_dim]), -1)
-    return rows[jnp.argsort(rows[:, 0])].reshape(value.shape)
+    # The compiler would sort a constant itself, and very slowly.
+    return rows[jnp.argsort(jax.lax.optimization_barrier(rows[:, 0]))].reshape(value.shape)
 
 
 @sized_jit(0, 1)

@@ -113,3 +113,17 @@ def test_a_hessian_that_is_not_positive_is_refused():
         posterior = fit(location, y, loss=BetaLoss(1.0), max_steps=1, init_params=between)
     with pytest.raises(GVIError, match="Hessian is singular or not positive along auto_"):
         posterior.influence()
+
+
+@pytest.mark.slow
+def test_hundreds_of_covariates_have_the_conjugate_effects():
+    def wide(x, y):
+        b = numpyro.sample("b", dist.Normal(0, 1).expand([x.shape[1]]).to_event(1))
+        numpyro.sample("y", dist.Normal(x @ b, 1), obs=y)
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 250)) + 0.3 * rng.normal(size=(2000, 1))
+    y = rng.normal(x @ rng.normal(size=250))
+    gain = x @ np.linalg.inv(x.T @ x + np.eye(250))
+    exact = gain * (y - x @ (gain.T @ y))[:, None]
+    np.testing.assert_allclose(fit(wide, x, y).influence().effects, exact, atol=0.02 * np.abs(exact).max())

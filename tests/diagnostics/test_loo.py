@@ -200,3 +200,11 @@ def test_a_loss_serves_as_a_score(bayes):
     np.testing.assert_allclose(by_row(bayes.loo(KEY, score=CRPSLoss())), np.pi**-0.5 - distance, rtol=0.02)
     scores = by_row(bayes.loo(KEY, score=HyvarinenLoss()))
     assert np.corrcoef(scores, -(gap**2))[0, 1] > 0.9999
+
+
+@pytest.mark.parametrize("score", ["log", "robust"])
+def test_draws_in_blocks_give_the_scores_of_all_at_once(monkeypatch, score):
+    posterior = fit(location, CLEAN)
+    whole = elpd(posterior.loo(KEY, score=score))
+    monkeypatch.setattr("numpyro_gvi.reporting.loo._IN_A_BLOCK", 500 * ROWS)
+    assert elpd(posterior.loo(KEY, score=score)) == pytest.approx(whole, rel=2e-3)
