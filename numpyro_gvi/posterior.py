@@ -26,13 +26,16 @@ from numpyro_gvi.reporting.influence import Influence
 from numpyro_gvi.reporting.linear_response import LinearResponse
 from numpyro_gvi.reporting.live import Live
 from numpyro_gvi.reporting.loo import leave_out
+from numpyro_gvi.reporting.row_table import chosen_site, frame_of, row_table
 from numpyro_gvi.reporting.tables import shares_table
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.choices import Calibration, PowerCurve
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.levels import units_of
+from numpyro_gvi.result.new_rows import new_weights
 from numpyro_gvi.result.row_terms import data_site, require_rows, require_smooth_guide, require_spread
 from numpyro_gvi.result.row_weights import announced, lacks_meaning, no_weights
+from numpyro_gvi.result.serving import serve
 from numpyro_gvi.robust.automatic_power import POWERS
 from numpyro_gvi.storage.restored import Restored
 from numpyro_gvi.storage.snapshot import content_of
@@ -81,6 +84,14 @@ class Posterior:
     def estimators(self) -> dict[str, str]:
         """For each site, how its term of the objective was computed."""
         return self._source.estimators
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """How the fit was made, with a sentence for each stage that it had.
+
+        The stages are ``start``, ``power``, ``weight``, ``steps``, ``draws`` and ``check``.
+        """
+        return dict(self._source.provenance)
 
     @property
     def state(self) -> Any:
@@ -193,6 +204,39 @@ class Posterior:
             The model's arguments, with the rows to judge.
         """
         return Predictor(self._source, ()).tail_probabilities(*args, **kwargs)
+
+    def rows(self, *args: Any, var_name: str | None = None, **kwargs: Any) -> Any:
+        """A data frame of one observed site's rows, under the labels of your pandas index.
+
+        ``value`` is the datum, and ``prediction`` its predictive mean. ``weight`` and ``tail_probability``
+        are those of `observation_weights` and `tail_probabilities`. ``leverage`` is the posterior variance of
+        the row's mean over the variance of its noise. It is 1 / n for one of n equal rows, and near 1 for a
+        row that alone decides its own prediction. A new or a discounted row's may be above 1.
+
+        A likelihood with no mean predicts its median, or its likeliest category. With no variance, its
+        leverage is the mean KL divergence between its laws at two draws. What it cannot give is NaN.
+
+        Parameters
+        ----------
+        *args, **kwargs
+            The model's arguments for other rows than those of the fit. Without them a loaded posterior has
+            only ``weight``, by position, as a file holds no row's value or label.
+        var_name
+            The observed site, if there are several.
+        """
+        source = self._source
+        if args or kwargs:
+            trained, call = source.trained(args, kwargs)
+            serving = serve(trained, *call, ())
+            weights = new_weights(serving, source.objective)
+        else:
+            weights = source.observation_weights()
+        name = chosen_site(list(weights), var_name)
+        if args or kwargs:
+            return row_table(serving, name, weights[name])
+        if isinstance(source, Live):
+            return row_table(source.on_its_own_rows(), name, weights[name])
+        return frame_of({"weight": weights[name]}, None, source.axes[name])
 
     def group_weights(self) -> dict[str, Any]:
         """For each plate in ``outlying_groups``, a pandas series of how much each group counts.
@@ -406,7 +450,8 @@ class Posterior:
             As in ArviZ. By default axes are named after plates, and a pandas index labels the rows.
         groups
             The groups to compute, such as ``["posterior", "log_likelihood"]``. The default is all, but for
-            ``adversary`` above a million rows, where it takes far longer than the rest.
+            ``adversary`` above a million rows, where it takes far longer than the rest, and for
+            ``prior_predictive`` above 100 million numbers. An improper prior has neither it nor ``prior``.
         """
         source, attrs = self._source, self._source.description | {"status": self.status}
         key, number = checked(rng_key), count(num_samples, "num_samples")

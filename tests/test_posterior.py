@@ -2,6 +2,7 @@
 
 import arviz as az
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -11,7 +12,7 @@ import pytest
 import xarray as xr
 from scipy import stats
 
-from numpyro_gvi import BetaLoss, CRPSLoss, GVIError
+from numpyro_gvi import GVI, BetaLoss, CRPSLoss, GVIError
 from numpyro_gvi.reporting import export
 from numpyro_gvi.result import site_draws
 from tests import zoo
@@ -34,7 +35,10 @@ def data(phones):
 def test_the_printed_form_can_be_acted_on(phones):
     text = " ".join(str(phones).split())
     assert text.startswith("Posterior: converged") and "b[1]" in text
-    assert "y: BetaLoss: power integral: closed form" in text and "b: KL: closed form" in text
+    assert str(phones).split("\n\n")[2:] == [f"{BetaLoss(0.5)!r}; KL(). Draws from the exact optimum."]
+    assert phones.estimators["y"] == "BetaLoss: power integral: closed form"
+    assert phones.estimators["b"] == "KL: closed form" and "closed form" not in text
+    assert "random subsets" in phones.provenance["start"] and "random subsets" not in text
     assert "(8 of 24, weight below 0.1): 1963, 1964, 1965, 1966, 1967, 1968, 1969, 1970." in text
 
 
@@ -80,6 +84,30 @@ def test_arviz_gets_every_group_with_named_dimensions(data):
         "converged",
     )
     assert float(az.summary(data, kind="stats").loc["b[1]", "mean"]) == pytest.approx(1.09, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["guide", "refined", pytest.param("exact", marks=pytest.mark.slow)])
+def test_prior_and_predictive_checks_work(kind):
+    """Under the prior, each row is N(0, 2), and any two have a covariance of 1."""
+    gvi = GVI(normal_mean, loss=BetaLoss(0.5))
+    found = (gvi.exact if kind == "exact" else gvi.fit)(KEY, Y, progress_bar=False)
+    found = found.refine(KEY, progress_bar=False) if kind == "refined" else found
+    data = found.to_inference_data(KEY)
+    rows, mu = data["prior_predictive"]["y"], data["prior"]["mu"].values[0]
+    assert rows.dims == ("chain", "draw", "rows") and rows.shape == (1, 1000, 4)
+    # Four standard errors of a variance of 2.
+    np.testing.assert_allclose(np.cov(rows[0].T), 1 + np.eye(4), atol=4 * 2 * (2 / 1000) ** 0.5)
+    assert stats.kstest((rows.values[0] - mu[:, None]).ravel(), "norm").pvalue > 1e-4
+    for side in ("prior", "posterior"):
+        if hasattr(az, "plot_ppc"):
+            az.plot_ppc(data, group=side, num_pp_samples=5)
+        else:
+            az.plot_ppc_dist(data, group=f"{side}_predictive", num_samples=5)
+    (az.plot_dist_comparison if hasattr(az, "plot_ppc") else az.plot_prior_posterior)(data)
+    plt.close("all")
+    if kind != "exact":
+        alone = found.to_inference_data(KEY, groups="prior_predictive")
+        np.testing.assert_allclose(alone["prior_predictive"]["y"], rows, atol=1e-6)
 
 
 def test_the_log_likelihood_is_the_true_one(data):

@@ -13,6 +13,8 @@ from numpyro_gvi.reporting.of_chains import chain_datasets
 _OTHERS = ("observed_data", "observation_weights", "group_weights", "check", "adversary", "sample_stats")
 # The adversary takes thousands of passes over the rows.
 _MOST_ROWS_UNASKED = 10**6
+# A fourth number for each row and draw must not cost a large export its other groups.
+_MOST_NUMBERS_UNASKED = 10**8
 
 
 def exported(source: Any, rng_key: Array, count: int, coords: Any, dims: Any, asked: Any) -> dict[str, Any]:
@@ -24,6 +26,8 @@ def exported(source: Any, rng_key: Array, count: int, coords: Any, dims: Any, as
     if source.has_data:
         if asked is None and source.result.own.layout.rows > _MOST_ROWS_UNASKED:
             wanted = tuple(name for name in wanted if name != "adversary")
+        if asked is None and count * source.result.own.layout.rows > _MOST_NUMBERS_UNASKED:
+            wanted = tuple(name for name in wanted if name != "prior_predictive")
         dimensions = groups.Dimensions(source.axes, coords, dims, source.indices)
         found = _of_the_data(source, rng_key, count, dimensions, wanted)
     else:
@@ -46,10 +50,7 @@ def _of_the_data(
     rows = result.rows if "observation_weights" in wanted else {}
     drawn = tuple(name for name in groups.DRAWN if name in wanted)
     if result.is_refined:
-        found = chain_datasets(fitted, result.chains.thinned(count), rng_key, rows, dimensions, drawn)
-        if "prior" in wanted:
-            prior = groups.drawn_groups(fitted, rng_key, count, ("prior",))
-            found |= groups.datasets(fitted, prior, {}, dimensions, False)
+        found = chain_datasets(fitted, result.chains.thinned(count), rng_key, rows, dimensions, drawn, count)
     else:
         arrays = groups.drawn_groups(fitted, rng_key, count, drawn)
         found = groups.datasets(fitted, arrays, rows, dimensions, "observed_data" in wanted)

@@ -26,8 +26,9 @@ from numpyro_gvi.tracing.wrappers import innermost, over_event
 
 Groups = dict[str, dict[str, Any]]
 
+OF_THE_PRIOR = ("prior", "prior_predictive")
 #: The groups that have draws; the last three for each row.
-DRAWN = ("posterior", "prior", "log_prior", "posterior_predictive", "log_likelihood", "pointwise_loss")
+DRAWN = ("posterior", *OF_THE_PRIOR, "log_prior", "posterior_predictive", "log_likelihood", "pointwise_loss")
 MOST_BYTES = 8 * 2**30
 # The whole loss of each draw, which `datasets` puts beside the log-likelihood.
 _LOSS = "minus_loss"
@@ -57,12 +58,18 @@ def _log_priors(fitted: Fitted, run: ModelRun) -> dict[str, Array]:
     return {site["name"]: site["fn"].log_prob(site["value"]) for site in sites} | factors
 
 
-def _groups_of_rows(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
-    groups: Groups = {"posterior_predictive": {}, "log_likelihood": {}, "pointwise_loss": {}}
+def _replicates(run: ModelRun, rng_key: Array) -> dict[str, Array]:
+    found = {}
     for index, (name, site) in enumerate(run.observed_sites.items()):
         if not site.is_factor:
             with suppress(NotImplementedError):
-                groups["posterior_predictive"][name] = replicate(site, stream(rng_key, 50 + index))
+                found[name] = replicate(site, stream(rng_key, 50 + index))
+    return found
+
+
+def _groups_of_rows(fitted: Fitted, run: ModelRun, rng_key: Array) -> Groups:
+    groups: Groups = {"posterior_predictive": _replicates(run, rng_key)}
+    groups |= {"log_likelihood": {}, "pointwise_loss": {}}
     for name, (site, losses) in fitted.rows(run, rng_key).items():
         # A sum over discrete latents that joins the rows is the log-likelihood of them all.
         if site.is_factor and not fitted.layout.joins_rows:
@@ -79,17 +86,18 @@ def _draws(fitted: Fitted, rng_key: Array, count: int, wanted: tuple[str, ...]) 
     def from_guide(noise: Noise) -> Groups:
         return groups_at(fitted, fitted.run(noise).model, noise.key, wanted)
 
-    def from_prior(key: Array) -> dict[str, Array]:
+    def from_prior(key: Array) -> Groups:
         run = fitted.program.model.run(
             fitted.data, fitted.setting.params, key, others=None, sum_discrete=False
         )
-        return site_values(fitted.layout, run)
+        found = {"prior": site_values(fitted.layout, run), "prior_predictive": _replicates(run, key)}
+        return {name: own for name, own in found.items() if name in wanted}
 
     guide_key, prior_key = jax.random.split(rng_key)
-    groups = fitted.over_draws(from_guide, guide_key, count)
-    if "prior" in wanted and not fitted.improper_sites:
+    groups = fitted.over_draws(from_guide, guide_key, count) if set(wanted) - set(OF_THE_PRIOR) else {}
+    if set(wanted) & set(OF_THE_PRIOR) and not fitted.improper_sites:
         with suppress(NotImplementedError):
-            groups["prior"] = fitted.in_batches(from_prior, streams(prior_key, count))
+            groups |= fitted.in_batches(from_prior, streams(prior_key, count))
     return groups
 
 

@@ -113,10 +113,6 @@ class Influence:
             else:
                 order = np.argsort(x)
                 lines += ax.plot(np.asarray(x)[order], values[order], color=f"C{place}")
-        if x is None:
-            values = table.to_numpy()
-            extreme = values[np.arange(len(values)), np.abs(values).argmax(1)]
-            name_rows(ax, np.arange(len(values)), extreme, np.abs(extreme), table.index)
         rows = f"{'new ' * self._is_new}row of {as_text(self._site)}"
         ax.set(xlabel=rows, ylabel="effect on the mean (posterior sds)")
         ax.legend(
@@ -128,6 +124,10 @@ class Influence:
             frameon=False,
             fontsize="small",
         )
+        if x is None:
+            values = table.to_numpy()
+            extreme = values[np.arange(len(values)), np.abs(values).argmax(1)]
+            name_rows(ax, np.arange(len(values)), extreme, np.abs(extreme), table.index)
         return ax
 
     def _page(self) -> Page:

@@ -8,7 +8,6 @@ from jax import Array
 
 from numpyro_gvi import path
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.fitting.search import start_method
 from numpyro_gvi.guides.default import BENDS, STAGE, as_users_see_it
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.row_rules import DISCOUNTED
@@ -20,19 +19,12 @@ from numpyro_gvi.reporting.of_chains import chains_table
 from numpyro_gvi.reporting.of_priors import PriorsReport, let_go_text
 from numpyro_gvi.reporting.of_rows import rows_paragraphs
 from numpyro_gvi.reporting.tables import summary_table
-from numpyro_gvi.reporting.text import (
-    Page,
-    choices_text,
-    discounted_text,
-    estimators_text,
-    groups_text,
-    guide_text,
-)
+from numpyro_gvi.reporting.text import Page, discounted_text, groups_text, origin_text, provenance_of
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.group_weights import weights_by_group
-from numpyro_gvi.result.serving import Trained
+from numpyro_gvi.result.serving import Serving, Trained
 from numpyro_gvi.result.site_draws import draw_sites
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.contamination import sound
@@ -63,6 +55,10 @@ class Live:
         if stock := self._request.stock_loss:
             return dict.fromkeys((*problem.stepper.layout.observed, *problem.stepper.layout.latents), stock)
         return dict(problem.objective.plan(problem.stepper.program).estimators)
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        return provenance_of(self.result, self.check)
 
     @property
     def state(self) -> Any:
@@ -151,6 +147,13 @@ class Live:
         )
         return trained, self._call(args, kwargs)
 
+    def on_its_own_rows(self) -> Serving:
+        """With the model as it was fitted, and so with the stand-ins of a series' outliers."""
+        fitted = self.with_data().result.fitted
+        model, own = fitted.program.model, (fitted.program.model.template, fitted.data)
+        trained = Trained(model.fn, fitted.program.guide, fitted.setting.params, own)
+        return Serving(trained, model, fitted.data, self.result.problem.columns, frozenset(), own)
+
     def observation_weights(self) -> dict[str, np.ndarray]:
         return {name: site.weights.copy() for name, site in self.with_data().result.rows.items()}
 
@@ -167,8 +170,8 @@ class Live:
         return {old: new for old, new in zip(labels, named, strict=True) if old != new}
 
     def page(self) -> Page:
-        result, losses, start = self.result, self.result.fitted.losses, self._request.start
-        heading = [f"Posterior: {self.status} after {int(np.isfinite(self.losses).sum()):,} steps."]
+        result, losses = self.result, self.result.fitted.losses
+        heading = [f"Posterior: {self.status}."]
         heading += [f"Note: {note}" for note in self.notes]
         if self.has_data and not all(isinstance(loss, LogLoss) for loss in losses.values()):
             for name, rows in result.rows.items():
@@ -177,10 +180,5 @@ class Live:
             heading += rows_paragraphs(result)
         heading += [groups_text(name, *found) for name, found in self.group_weights.items()]
         heading += let_go_text(result)
-        paragraphs = [guide_text(result, self.check), *choices_text(result)]
-        paragraphs.append("Loss: {loss}. Divergence: {divergence}.".format(**self.description))
-        paragraphs += (
-            [] if start is None else [f"The starting point came from {start_method(result.problem)}."]
-        )
         table = arranged(self.summary, self.user_labels(list(self.summary.index)))
-        return Page(heading, table, paragraphs + estimators_text(self.estimators))
+        return Page(heading, table, [origin_text(result, self.check, **self.description)])

@@ -61,6 +61,7 @@ def chain_datasets(
     rows: dict[str, SiteRows],
     dimensions: groups.Dimensions,
     wanted: tuple[str, ...] = groups.DRAWN,
+    prior_draws: int = 1000,
 ) -> dict[str, Any]:
     import xarray as xr
 
@@ -71,9 +72,10 @@ def chain_datasets(
             f"{len(points):,} draws for each of {fitted.layout.rows:,} rows would take "
             f"{needed / 2**30:.0f} GB. Ask for fewer with num_samples, or use sample()."
         )
-    found = groups.datasets(
-        fitted, _by_chain(chains, _groups_at(fitted, points, rng_key, wanted)), rows, dimensions
-    )
+    drawn = _by_chain(chains, _groups_at(fitted, points, rng_key, wanted))
+    if of_the_prior := tuple(name for name in groups.OF_THE_PRIOR if name in wanted):
+        drawn |= groups.drawn_groups(fitted, rng_key, prior_draws, of_the_prior)
+    found = groups.datasets(fitted, drawn, rows, dimensions)
     statistics = {name: (("chain", "draw"), values) for name, values in chains.statistics.items()}
     found["sample_stats"] = xr.Dataset(
         statistics, dict(zip(("chain", "draw"), map(np.arange, chains.points.shape), strict=False))

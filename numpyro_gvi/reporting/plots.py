@@ -12,6 +12,8 @@ from numpyro_gvi.tracing.data_checks import listed
 from numpyro_gvi.tracing.row_names import row_names
 
 _NAMED = 8
+# In font sizes: how far a label moves to clear another.
+_LINE = 1.6
 _MANY_ROWS = 2000
 
 
@@ -34,26 +36,36 @@ def draw_rows(ax: Any, places: np.ndarray, values: np.ndarray, color: str) -> An
 
 
 def name_rows(ax: Any, places: np.ndarray, values: np.ndarray, priority: np.ndarray, names: Any) -> None:
-    """Label the rows of highest priority, leaving out those whose labels would collide."""
+    """Label the rows of highest priority. Each moves up until it is clear of the others, or is left out."""
     ax.xaxis.get_major_locator().set_params(integer=True)
     ax.margins(y=0.12)
-    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
-    boxes: list[tuple[float, float, float]] = []
+    # Labels are measured on the page, so its layout must be final.
+    page = ax.figure.figure
+    page.draw_without_rendering()
+    boxes: list[Any] = []
     for row in np.argsort(-priority, kind="stable")[:_NAMED]:
-        text = as_text(str(names[row]))
-        x, y = (places[row] - left) / (right - left), (values[row] - bottom) / (top - bottom)
-        width, leftwards = 0.013 * (len(text) + 1), x > 0.55
-        box = (x - width, x, y) if leftwards else (x, x + width, y)
-        if not any(box[0] < other[1] and other[0] < box[1] and abs(y - other[2]) < 0.06 for other in boxes):
-            boxes.append(box)
-            ax.annotate(
-                text,
-                (places[row], values[row]),
-                (-2 if leftwards else 2, 3),
-                textcoords="offset points",
-                horizontalalignment="right" if leftwards else "left",
-                fontsize="x-small",
-            )
+        point = places[row], values[row]
+        leftwards = ax.transData.transform(point)[0] > ax.bbox.x0 + 0.55 * ax.bbox.width
+        label = ax.annotate(
+            as_text(str(names[row])),
+            point,
+            (-2 if leftwards else 2, 3),
+            textcoords="offset points",
+            horizontalalignment="right" if leftwards else "left",
+            fontsize="x-small",
+            in_layout=False,
+        )
+        box, size = label.get_window_extent().padded(page.dpi / 50), label.get_fontsize()
+        lifted = (box.translated(0, level * _LINE * size * page.dpi / 72) for level in range(_NAMED))
+        clear = (own for own in lifted if not own.count_overlaps(boxes) and own.y1 < ax.bbox.y1)
+        if (found := next(clear, None)) is None:
+            label.remove()
+            continue
+        boxes.append(found)
+        if rise := (found.y0 - box.y0) * 72 / page.dpi:
+            label.xyann = label.xyann[0], label.xyann[1] + rise
+            line = {"arrowstyle": "-", "color": "0.8", "linewidth": 0.5, "shrinkA": 0}
+            ax.annotate("", point, (0, 3 + rise), textcoords="offset points", arrowprops=line, zorder=1)
 
 
 def plot_objective(losses: np.ndarray, ax: Any) -> Any:
@@ -81,9 +93,9 @@ def plot_weights(name: str, weights: np.ndarray, index: np.ndarray | None, ax: A
     ax.axhline(DISCOUNTED, color="0.6", linewidth=0.8, linestyle="--")
     draw_rows(ax, kept, flat[kept], "C0")
     draw_rows(ax, low, flat[low], "C3")
-    name_rows(ax, low, flat[low], -flat[low], row_names(flags, index))
     ax.set(xlabel=f"row of {as_text(name)}", ylabel="weight against a typical row")
     ax.set_title(f"{len(low):,} of {len(low) + len(kept):,} rows discounted", fontsize="medium")
+    name_rows(ax, low, flat[low], -flat[low], row_names(flags, index))
     return ax
 
 

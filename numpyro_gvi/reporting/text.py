@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numpyro_gvi.fitting.search import start_method
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.reporting.arrangement import MOST_ROWS
 from numpyro_gvi.result.checked import Check
+from numpyro_gvi.result.choices import PowerCurve
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.row_weights import lacks_meaning, no_weights
 from numpyro_gvi.tracing.data_checks import listed
@@ -67,38 +69,50 @@ def groups_text(name: str, weights: np.ndarray, labels: np.ndarray) -> str:
     return f"Discounted groups of {name} ({len(low):,} of {len(weights):,}, with their weights): {names}."
 
 
-def choices_text(result: Result) -> list[str]:
-    said = []
-    if (curve := result.power_curve) and not len(curve.powers):
-        said.append(f"The power {curve.chosen:g} is the default, as these data cannot choose one.")
-    elif curve:
-        among = ", ".join(f"{power:g}" for power in curve.powers)
-        said.append(f"The power {curve.chosen:g} was chosen from {among}, for the least estimated error.")
-    if result.calibration:
-        factors = ", ".join(f"{name} by {factor:.3g}" for name, factor in result.calibration.factors.items())
-        said.append(f"Calibration multiplied the weight of {factors}, to make the intervals honest.")
-    return said
+def _power_text(curve: PowerCurve) -> str:
+    if not len(curve.powers):
+        return f"The power {curve.chosen:g} is the default, as these data cannot choose one."
+    among = ", ".join(f"{power:g}" for power in curve.powers)
+    return f"The power {curve.chosen:g} was chosen from {among}, for the least estimated error."
 
 
-def estimators_text(estimators: dict[str, str]) -> list[str]:
-    routes = dict.fromkeys(estimators.values())
-    parts = (
-        f"{listed([site for site in estimators if estimators[site] == own], 6)}: {own}." for own in routes
-    )
-    return [" ".join(["How each site's term was computed.", *parts])]
-
-
-def guide_text(result: Result, check: Check) -> str:
-    """What the draws come from, and whether that was checked."""
+def _draws_text(result: Result) -> str:
     if (chains := result.chains) is not None:
         count, draws, _ = chains.points.shape
         diverged = int(chains.statistics["diverging"].sum())
         return (
             f"The draws are from the exact optimum: {count} chains of {draws}, with {diverged} divergences."
         )
-    layout, said = result.own.layout, ""
     if result.sequel is not None:
-        said = "The guide is nested: it draws the scales first, and the rest given them. "
-    elif result.problem.request.guide is None and layout.is_hierarchical and check.status == "not checked":
-        said = "The guide is Gaussian, which is often too narrow for a hierarchy's scales. "
-    return f"{said}{check!r}"
+        return "The guide is nested: it draws the scales first, and the rest given them."
+    guide = result.problem.request.guide
+    name = "Gaussian" if guide is None else getattr(guide, "__name__", type(guide).__name__)
+    return f"The guide is {name}."
+
+
+def provenance_of(result: Result, check: Check) -> dict[str, str]:
+    """How each stage of the fit went, in their order."""
+    said = {}
+    if result.problem.request.start is not None:
+        said["start"] = f"The starting point came from {start_method(result.problem)}."
+    if result.power_curve:
+        said["power"] = _power_text(result.power_curve)
+    if result.calibration:
+        factors = ", ".join(f"{name} by {factor:.3g}" for name, factor in result.calibration.factors.items())
+        said["weight"] = f"Calibration multiplied the weight of {factors}, to make the intervals honest."
+    said["steps"] = f"The last optimisation took {int(np.isfinite(result.losses).sum()):,} steps."
+    said["draws"] = _draws_text(result)
+    return said | ({"check": repr(check)} if result.chains is None else {})
+
+
+def origin_text(result: Result, check: Check, loss: str, divergence: str) -> str:
+    """The objective, and what the draws come from."""
+    curve, said = result.power_curve, f"The guide {check.status} its check."
+    power = "" if curve is None else ", power chosen" if len(curve.powers) else ", default power"
+    if result.chains is not None:
+        said = "Draws from the exact optimum."
+    elif check.status == "not checked":
+        said, is_ours = repr(check), result.problem.request.guide is None and result.sequel is None
+        if is_ours and result.own.layout.is_hierarchical:
+            said += " It is Gaussian, which is often too narrow for a hierarchy's scales."
+    return f"{loss}{power}; {divergence}. {said}"

@@ -65,10 +65,7 @@ def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, ...]]:
 
     means = fitted.over_draws(at_draw, jnp.asarray(fixed_key()), _count(fitted), paired=True, mean=True)
     sites = fitted.run(fitted.program.centre()).model.observations
-    return {
-        name: (jnp.exp(means[name][0]), means[name][1], sites[name].value, jnp.asarray(sites[name].scale))
-        for name in means
-    }
+    return {name: (*means[name], sites[name].value, jnp.asarray(sites[name].scale)) for name in means}
 
 
 def _by_energy(fitted: Fitted) -> dict[str, tuple[np.ndarray, ...]] | None:
@@ -82,8 +79,7 @@ def _by_energy(fitted: Fitted) -> dict[str, tuple[np.ndarray, ...]] | None:
         log_weights, densities = (
             np.maximum(part, -1e30).mean(0, float).astype(part.dtype) for part in rows[1:3]
         )
-        with np.errstate(over="ignore"):
-            found[name] = np.exp(log_weights), densities, values[name], rows.counts[0]
+        found[name] = log_weights, densities, values[name], rows.counts[0]
     return found
 
 
@@ -119,7 +115,10 @@ def site_rows(fitted: Fitted) -> dict[str, SiteRows]:
         return {}
     observed, found = fitted.layout.observed, _by_energy(fitted) or jax.device_get(_mean_rows(fitted))
     names = (name for name in observed if name in found and not observed[name].is_factor)
-    return {name: _with_derived(fitted, name, SiteRows(*found[name])) for name in names}
+    # On the host, as JAX 0.10.1 compiles the exponential of "a constant or NaN" into a constant.
+    with np.errstate(over="ignore"):
+        rows = {name: SiteRows(np.exp(found[name][0]), *found[name][1:]) for name in names}
+    return {name: _with_derived(fitted, name, own) for name, own in rows.items()}
 
 
 def lacks_meaning(weights: np.ndarray) -> bool:

@@ -17,6 +17,7 @@ from numpyro_gvi.tracing.closures import refresh_closures
 from numpyro_gvi.tracing.data_checks import check_integers
 from numpyro_gvi.tracing.fingerprint import compiled, computation_of
 from numpyro_gvi.tracing.model import BoundModel, first_reading
+from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.predictive import fresh_sites, guide_draw, predict_once, sampled_sites, sites_given
 from numpyro_gvi.tracing.program import Params
 from numpyro_gvi.tracing.row_names import Columns, row_labels
@@ -59,6 +60,12 @@ class Serving:
         call = self.guide_reads[0].fill(inputs[1])
         drawn = guide_draw(self.trained.guide, call, self.model, inputs[2], rng_key)
         return {name: value for name, value in drawn.items() if name not in self.fresh}
+
+    def site_at(self, name: str, inputs: tuple[Data, Data, Params], rng_key: Array) -> Observation:
+        """An observed site, at a draw of the latents."""
+        latents = self.latents(inputs, rng_key)
+        run = self.model.run(inputs[0], inputs[2], stream(rng_key, 1), latents, others=None)
+        return run.observations[name]
 
     @property
     def kept(self) -> Params:

@@ -30,9 +30,9 @@ _RIVALS = 999
 _SEVERAL_MODES = (dist.MixtureSameFamily, dist.MixtureGeneral, dist.discrete.ZeroInflatedProbs)
 
 
-def tail_probabilities(serving: Serving) -> dict[str, np.ndarray]:
+def tail_probabilities(serving: Serving, names: list[str] | None = None) -> dict[str, np.ndarray]:
     model, layout = serving.model, serving.model.layout
-    names = [name for name, site in layout.observed.items() if not site.is_factor]
+    names = names or [name for name, site in layout.observed.items() if not site.is_factor]
     if layout.joins_rows or not names:
         raise GVIError(
             "tail_probabilities needs the data of an observed site, with a law for each row. Pass the data, "
@@ -43,10 +43,7 @@ def tail_probabilities(serving: Serving) -> dict[str, np.ndarray]:
     def chances(inputs: Any, key: Array) -> dict[str, Array]:
         def of_site(name: str) -> Array:
             def site_at(key: Array) -> Observation:
-                run = model.run(
-                    inputs[0], inputs[2], stream(key, 1), serving.latents(inputs, key), others=None
-                )
-                site = run.observations[name]
+                site = serving.site_at(name, inputs, key)
                 return replace(
                     site, distribution=without_validation(site.distribution), value=all_values(site)
                 )

@@ -53,6 +53,7 @@ class Restored:
             codes = saved.get("codes", [None] * len(saved["notes"]))
             self.state, self.notes = saved["state"], list(map(Note.of, saved["notes"], codes))
             self.description, self.axes = saved["description"], saved["record"]["axes"]
+            self.provenance = saved.get("provenance", {})
             self.choices = SavedChoices(saved, loss)
             self.check = Check(
                 **saved.get("check", {"status": "not checked", "method": "the file has no check"})

@@ -53,6 +53,7 @@ def content_of(live: Live) -> dict[str, Any]:
         "check": asdict(live.check),
         "params": {k: v for k, v in live.params.items() if k not in record["values"]},
         "estimators": live.estimators,
+        "provenance": live.provenance,
         "losses": live.losses,
         "state": Leaves(jax.tree.leaves(live.state)),
         "loss_weights": live.loss_weights,

@@ -34,7 +34,9 @@ def digest(text: str, arrays: list[Any]) -> Hashable:
     hasher = hashlib.blake2b(text.encode())
     for array in arrays:
         if jnp.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
-            array = jax.random.key_data(array)
+            # Inside a trace, even a constant key's words would be abstract.
+            with jax.ensure_compile_time_eval():
+                array = jax.random.key_data(array)
         hasher.update(np.ascontiguousarray(array).tobytes())
     return hasher.digest()
 

@@ -58,7 +58,11 @@ def test_the_centred_form_is_right_and_has_no_note(centred):
 def test_without_refining_the_nested_guide_is_right_too():
     posterior = GVI(eight_schools).fit(KEY, True, progress_bar=False, refine=False)
     assert_right(posterior.sample(KEY, 20_000)["tau"], 0.1)
-    assert posterior.notes == [] and "is nested" in str(posterior) and "passed its check" in str(posterior)
+    assert (
+        posterior.notes == []
+        and "is nested" in posterior.provenance["draws"]
+        and "passed its check" in str(posterior)
+    )
 
 
 @pytest.mark.slow
@@ -84,7 +88,9 @@ def test_the_parameters_keep_their_names_and_serve_predictive(centred):
 
 
 def test_refined_draws_are_right(refined):
-    assert refined.status == "converged" and refined.notes == [] and "32 chains" in str(refined)
+    assert (
+        refined.status == "converged" and refined.notes == [] and "32 chains" in refined.provenance["draws"]
+    )
     assert_right(refined.sample(KEY, 20_000)["tau"], 0.08)
     table = refined.summary()
     assert table["r_hat"].max() < 1.04 and table["ess"].min() > 500
@@ -128,7 +134,11 @@ def test_exact_samples_the_funnel_in_the_guides_coordinates():
 @pytest.mark.slow
 def test_renyi_gets_the_nested_guide_and_is_not_checked():
     posterior = GVI(eight_schools, divergence=Renyi(0.5)).fit(KEY, progress_bar=False)
-    assert "is nested" in str(posterior) and "not checked" in str(posterior) and posterior.notes == []
+    assert (
+        "is nested" in posterior.provenance["draws"]
+        and "not checked" in str(posterior)
+        and posterior.notes == []
+    )
     # The data say little, so the answer is near that of KL. The Gaussian's is a third as wide.
     assert_right(posterior.sample(KEY, 20_000)["tau"], 0.3)
     with pytest.raises(GVIError, match=r"refine\(\) is refused: under Renyi"):

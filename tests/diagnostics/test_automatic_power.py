@@ -32,7 +32,8 @@ def test_dirty_data_gets_a_power_that_ignores_the_outliers(dirty):
 def test_the_choice_is_recorded(dirty):
     curve = dirty.power_curve
     assert dirty.loss.beta == curve.chosen == curve.powers[np.argmin(curve.squared_bias + curve.variance)]
-    assert f"The power {curve.chosen:g} was chosen from 0, 0.1," in str(dirty)
+    assert f"The power {curve.chosen:g} was chosen from 0, 0.1," in dirty.provenance["power"]
+    assert "power chosen" in str(dirty)
     lines = dirty.plot_power().lines
     np.testing.assert_array_equal(lines[0].get_ydata(), curve.squared_bias + curve.variance)
 
@@ -79,7 +80,8 @@ def test_a_few_rows_are_enough():
 def test_batches_get_the_default_and_say_so():
     batches = Batches([(part,) for part in np.split(np.random.default_rng(0).permutation(DIRTY), 2)], ROWS)
     posterior = fit(location, batches, loss=BetaLoss("auto"))
-    assert "The power 0.3 is the default" in str(posterior) and not posterior.notes
+    assert "The power 0.3 is the default" in posterior.provenance["power"]
+    assert "default power" in str(posterior) and not posterior.notes
     assert abs(estimate(posterior)[0]) < 0.1
 
 

@@ -41,7 +41,7 @@ def test_the_log_loss_gets_the_classical_standard_error_whatever_the_model_claim
     assert estimate(posterior)[1] == pytest.approx(y.std(ddof=1) / ROWS**0.5, rel=0.02)
     assert posterior.loss_weights["y"] == pytest.approx(1 / y.var(ddof=1), rel=0.03)
     assert posterior.calibration.error_ratios["mu"] == pytest.approx(1, abs=0.03)
-    assert "Calibration multiplied the weight of y by" in str(posterior)
+    assert "Calibration multiplied the weight of y by" in posterior.provenance["weight"]
 
 
 @pytest.mark.parametrize("beta", [0.25, 0.5, 1.0])

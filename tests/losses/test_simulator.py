@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
-from numpyro_gvi import CRPSLoss, GVIError, Simulator, Unnormalized
+from numpyro_gvi import GVI, CRPSLoss, GVIError, Simulator, Unnormalized
 from numpyro_gvi.tracing.observations import Observation
 
 KEY = jax.random.key(0)
@@ -118,6 +119,20 @@ def test_a_simulator_may_branch_on_data():
         return CRPSLoss().pointwise(site, KEY).sum()
 
     assert jax.grad(jax.jit(total))(2.0, jnp.array([0.0, 1.0])) == pytest.approx(1.0)
+
+
+def test_a_model_that_holds_a_constant_key_has_draws():
+    """A Simulator makes a key of its own to learn its shape, and the model's fingerprint reads that."""
+
+    def model(y):
+        a, b = numpyro.sample("a", dist.Normal(0, 5)), numpyro.sample("b", dist.LogNormal())
+        numpyro.sample(
+            "y", Simulator(lambda key, a, b, c: a + b * c * jax.random.normal(key), a, b, 1.0), obs=y
+        )
+
+    y = 2 + stats.norm.ppf(np.linspace(0.02, 0.98, 20))
+    a = GVI(model, loss=CRPSLoss()).fit(jax.random.key(0), y, progress_bar=False).summary().loc["a"]
+    assert a["mean"] == pytest.approx(2, abs=a["sd"] / 2)
 
 
 def test_rows_get_their_own_parameters_and_noise():

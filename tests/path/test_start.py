@@ -210,6 +210,6 @@ def test_a_likelihood_with_no_second_derivative_starts_by_first_order_steps():
     log_density = np.sum(stats.gamma.logpdf(y, grid) - stats.gamma.logsf(2, grid), 1, keepdims=True)
     exact = np.sum(special.softmax(log_density + stats.lognorm.logpdf(grid, 2)) * grid)
     posterior = fit(model, y)
-    assert posterior.status == "converged" and "first-order steps" in str(posterior)
+    assert posterior.status == "converged" and "first-order steps" in posterior.provenance["start"]
     assert posterior.summary().loc["shape", "mean"] == pytest.approx(exact, abs=0.02)
     assert posterior.adversary(KEY).gap.value < 0.05

@@ -47,6 +47,14 @@ def test_the_discounted_rows_stand_out(robust):
     assert_labels_fit(ax)
 
 
+@pytest.mark.parametrize("size", [(7, 3.2), (3, 2.5)])
+def test_labels_of_neighbouring_rows_do_not_overlap(robust, size):
+    ax = robust.plot_weights(plt.subplots(figsize=size)[1])
+    ax.figure.canvas.draw()
+    boxes = [text.get_window_extent() for text in ax.texts if text.get_text()]
+    assert len(boxes) == 6 and [box.count_overlaps(boxes) for box in boxes] == [1] * 6
+
+
 def test_influence_is_drawn_by_row(robust):
     influence = robust.influence()
     ax = influence.plot()

@@ -71,6 +71,7 @@ def assert_same(found, wanted):
 def test_a_loaded_posterior_gives_the_same_numbers(phones, file):
     loaded = Posterior.load(file, regression)
     assert str(loaded) == str(phones) and loaded.estimators == phones.estimators
+    assert loaded.provenance == phones.provenance
     pd.testing.assert_frame_equal(loaded.summary(), phones.summary())
     np.testing.assert_array_equal(loaded.losses, phones.losses)
     for part in (
