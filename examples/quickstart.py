@@ -45,7 +45,7 @@ robust = posterior.sample(key, 2000)
 
 for name, draws in (("SVI", standard), ("GVI", robust)):
     print(f"{name} slope: {draws['slope'].mean():.2f} ± {draws['slope'].std():.2f} million calls a year")
-discounted = posterior.observation_weights()["y"] < 0.1
+discounted = posterior.rows()["weight"] < 0.1
 print("Discounted years:", *years[discounted])
 print(posterior, posterior.adversary(key), sep="\n\n", end="\n\n")
 print(az.summary(posterior.to_inference_data(key), kind="stats"))

@@ -89,7 +89,7 @@ class Posterior:
     def provenance(self) -> dict[str, str]:
         """How the fit was made, with a sentence for each stage that it had.
 
-        The stages are ``start``, ``power``, ``weight``, ``steps``, ``draws`` and ``check``.
+        The stages are ``start``, ``power``, ``weight``, ``rows``, ``steps``, ``draws`` and ``check``.
         """
         return dict(self._source.provenance)
 

@@ -117,13 +117,15 @@ print(*(each.message for each in heard if each.category is GVIWarning))
 # %% [markdown]
 # ## The discounted rows
 #
-# A row's weight is its pull on the fit against that of a typical row. The giants are stars 11, 20, 30 and 34.
+# `rows` has a line for each star. Its weight is its pull on the fit against that of a typical row. The giants
+# are stars 11, 20, 30 and 34.
+#
 # A low weight does not show that a row is wrong, only that this model cannot explain it: go and look.
 
 # %%
-stars["weight"] = robust.observation_weights()["y"]
-print(stars[stars["weight"] < 0.1].round(3))
-assert (stars.loc[[11, 20, 30, 34], "weight"] < 0.01).all()
+rows = robust.rows()
+print(rows[rows["weight"] < 0.1].round(2))
+assert (rows.loc[[11, 20, 30, 34], "weight"] < 0.01).all()
 
 robust.plot_weights()
 plt.show()

@@ -93,7 +93,7 @@ print(bayes.summary(shared).round(2))
 # The β-loss discounts a row that the model finds improbable.
 
 # %%
-rows_only = GVI(model, loss=BetaLoss(0.25)).fit(key, *data, progress_bar=False)
+rows_only = GVI(model, loss=BetaLoss("auto")).fit(key, *data, progress_bar=False)
 print(rows_only.summary(shared).round(2))
 print(*rows_only.notes, sep="\n")
 
@@ -106,12 +106,12 @@ print(*rows_only.notes, sep="\n")
 # `outlying_groups` lets a whole clinic be wrong. We give it the clinics' names too.
 
 # %%
-engine = GVI(model, loss=BetaLoss(0.25), outlying_groups={"clinic": towns})
+engine = GVI(model, loss=BetaLoss("auto"), outlying_groups={"clinic": towns})
 robust = engine.fit(key, *data, progress_bar=False)
 print(robust.summary(shared).round(2))
 print(robust.group_weights()["clinic"].round(2).to_string())
 
-weights = pd.Series(robust.observation_weights()["fall"], frame.index)
+weights = robust.rows()["weight"]
 print("Discounted:", *weights.index[weights < 0.1])
 print("Typos:     ", *frame.index[typos])
 
@@ -143,11 +143,10 @@ plt.show()
 #
 # ## Screening new readings
 #
-# `tail_probabilities` gives the chance that a sound reading would be as surprising. Querying those below
-# 0.001 troubles a clinic about one sound reading in a thousand.
+# `rows` judges new readings too. A tail probability is the chance that a sound reading would be as
+# surprising. Querying those below 0.001 troubles a clinic about one sound reading in a thousand.
 
 # %%
 arrivals = pd.DataFrame({"treated": [1.0, 0.0, 1.0], "fall": [12.5, 91.0, 1.0]})
 bath = np.full(3, list(towns).index("Bath"))
-arrivals["chance"] = robust.tail_probabilities(bath, arrivals.treated, arrivals.fall)["fall"]
-print(arrivals)
+print(robust.rows(bath, arrivals.treated, arrivals.fall).round(3))

@@ -17,8 +17,10 @@ from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_terms import follows_bayes_rule, kl_weight
 from numpyro_gvi.result.row_weights import SiteRows
+from numpyro_gvi.tracing.in_turn import JOINT
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model_run import ModelRun
+from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.predictive import replicate
 from numpyro_gvi.tracing.program import Noise
 from numpyro_gvi.tracing.top_level import top_level
@@ -61,6 +63,9 @@ def _log_priors(fitted: Fitted, run: ModelRun) -> dict[str, Array]:
 def _replicates(run: ModelRun, rng_key: Array) -> dict[str, Array]:
     found = {}
     for index, (name, site) in enumerate(run.observed_sites.items()):
+        # As in `predict`, a vector that the loss read value by value is drawn whole.
+        if JOINT in run.sites.get(name, ()):
+            site = Observation.of(name, run.sites[name][JOINT], site.value)
         if not site.is_factor:
             with suppress(NotImplementedError):
                 found[name] = replicate(site, stream(rng_key, 50 + index))

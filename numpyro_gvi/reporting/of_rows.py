@@ -43,14 +43,17 @@ def _of_covariates(result: Result) -> Iterator[str]:
         )
 
 
-def rows_paragraphs(result: Result) -> Iterator[str]:
-    problem = result.problem
-    for name, share in problem.objective.rules.trusted.items():
+def unchecked_rows(result: Result) -> Iterator[str]:
+    for name, share in result.problem.objective.rules.trusted.items():
         if (rows := np.asarray(share) > _MOSTLY).any():
             yield (
                 f"Unchecked rows of {name} ({rows.sum():,}): {result.rows_text(name, rows)}. Too few other "
                 "rows could check them, so they keep nearly their full say."
             )
+
+
+def rows_paragraphs(result: Result) -> Iterator[str]:
+    problem = result.problem
     for name in getattr(problem.stepper.program.model, "mended_sites", ()):
         yield f"Where an outlier of {name} enters other rows, its own prediction stands in for it."
     has_ended_well = result.verdict.status not in ("stalled", "diverged")

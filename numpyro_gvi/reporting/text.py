@@ -10,6 +10,7 @@ import numpy as np
 from numpyro_gvi.fitting.search import start_method
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.reporting.arrangement import MOST_ROWS
+from numpyro_gvi.reporting.of_rows import unchecked_rows
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.choices import PowerCurve
 from numpyro_gvi.result.finished import Result
@@ -100,6 +101,8 @@ def provenance_of(result: Result, check: Check) -> dict[str, str]:
     if result.calibration:
         factors = ", ".join(f"{name} by {factor:.3g}" for name, factor in result.calibration.factors.items())
         said["weight"] = f"Calibration multiplied the weight of {factors}, to make the intervals honest."
+    if unchecked := " ".join(unchecked_rows(result)):
+        said["rows"] = unchecked
     said["steps"] = f"The last optimisation took {int(np.isfinite(result.losses).sum()):,} steps."
     said["draws"] = _draws_text(result)
     return said | ({"check": repr(check)} if result.chains is None else {})

@@ -52,7 +52,7 @@ def test_small_groups_keep_their_say_and_are_listed(model):
     posterior = fit(model, GROUP, VALUES, loss=BetaLoss(0.5))
     assert_near_their_rows(posterior, VALUES, np.ones(len(GROUP)))
     assert posterior.observation_weights()["y"][120:].min() > 0.5
-    unchecked = " ".join(str(posterior).split()).partition("Unchecked rows of y")[2].partition(".")[0]
+    unchecked = posterior.provenance.get("rows", "").partition("Unchecked rows of y")[2].partition(".")[0]
     assert unchecked.endswith("123, 124, 125") and " 0," not in unchecked
 
 

@@ -58,6 +58,10 @@ def test_wrong_values_do_no_more_harm_than_missing_ones(loss, seed, tmp_path):
     np.testing.assert_allclose(found["sd"], without["sd"], rtol=0.4)
 
     # Replicates come from the joint law, so they owe nothing to the wrong values.
+    data = fit.to_inference_data(KEY, groups=["prior_predictive", "posterior_predictive"])
+    for group in ("prior_predictive", "posterior_predictive"):
+        # The joint law is symmetric about 0, so each value's sign is a fair coin in each of 1,000 draws.
+        assert np.abs(np.mean(data[group]["y"].values[0] > 0, 0) - 0.5).max() < 4.5 * 0.5 / 1000**0.5
     fit.save(tmp_path / "fit.gvi")
     for posterior in (fit, Posterior.load(tmp_path / "fit.gvi", process)):
         draws = posterior.predict(KEY, x, y)["y"]
