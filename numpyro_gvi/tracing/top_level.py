@@ -67,7 +67,7 @@ def _is_pooled_by_parents(layout: Layout, latent: Latent) -> bool:
 
 def _may_be_effects(latent: Latent, run: ModelRun) -> bool:
     scale = getattr(written_law(run.sites[latent.name]["fn"]), "scale", 1.0)
-    is_standard = is_traced(scale) or bool(np.all(scale == 1))
+    is_standard = is_traced(scale) or bool(np.all(np.asarray(scale) == 1))
     return is_standard and latent.size > (FEW_REALS if latent.is_linear else SMALL_SITE)
 
 

@@ -49,6 +49,17 @@ def test_priors_that_pool_are_told_from_beliefs():
     assert list(top_level(bind_model(model, (), {})[0])) == ["b", "tau", "log_drift", "sigma", "conjugate"]
 
 
+def test_a_prior_may_be_built_before_the_model_runs():
+    priors = {"z": dist.Normal(0, jnp.ones(8)), "b": dist.Normal(0, jnp.full(5, 2.0))}
+
+    def model():
+        z, b = (numpyro.sample(name, prior) for name, prior in priors.items())
+        tau = numpyro.param("tau", 1.0) * numpyro.sample("spread", dist.HalfNormal(1))
+        numpyro.sample("y", dist.Normal(tau * (z + X @ b), 1), obs=X[:, 0])
+
+    assert list(top_level(bind_model(model, (), {})[0])) == ["b", "spread"]
+
+
 LAWS = {
     "Normal": (lambda k: dist.Normal(3 * k, 2 * k), stats.norm(3, 2), stats.cauchy(3, 60)),
     "Cauchy": (lambda k: dist.Cauchy(0, 2 * k), stats.cauchy(0, 2), stats.cauchy(0, 60)),
