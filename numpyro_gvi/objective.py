@@ -307,7 +307,8 @@ class Objective(Node):
         if not layout.observed:
             raise GVIError(
                 f"The model has no observed site; its latent ones are {[*layout.latents, *layout.discrete]}. "
-                "Pass the data, and check that no obs= argument is None."
+                "Pass the data, and check that no obs= argument is None. If the priors alone are the target, "
+                'add numpyro.factor("target", 0.0) to the model.'
             )
         empty = [name for name, site in layout.observed.items() if not site.is_factor and 0 in site.shape]
         if empty and all(site.is_factor or 0 in site.shape for site in layout.observed.values()):
@@ -339,9 +340,10 @@ class Objective(Node):
         if layout.joins_rows and (self.by_site or self.prior_factors or not is_plain):
             raise GVIError(
                 f"The discrete latent sites {list(layout.discrete)} can be summed out only under one "
-                "LogLoss. Another needs each in the plates of the one site that depends on it, with up to "
-                f"{MOST_COMPONENTS} values for a row. If one is data, pass it; otherwise write the "
-                "likelihood as a MixtureSameFamily."
+                "LogLoss, as their sum leaves no density for a single row. Leave the loss out for ordinary "
+                "inference. Another loss needs each in the plates of the one site that depends on it, with "
+                f"up to {MOST_COMPONENTS} values for a row. If one is data, pass it; if it labels "
+                "independent rows, write the likelihood as a MixtureSameFamily."
             )
         for name, latent in layout.latents.items():
             if latent.parents & set(layout.discrete):

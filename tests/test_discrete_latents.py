@@ -7,6 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers, plate, sample
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import TraceEnum_ELBO
 from scipy import stats
 
@@ -150,3 +151,56 @@ def test_the_log_loss_is_numpyros_sum(model):
         for elbo in (GeneralizedELBO(), TraceEnum_ELBO(4000, max_plate_nesting=1))
     )
     assert found == pytest.approx(float(wanted), abs=0.05)
+
+
+READINGS, LENGTHS = np.array([[0.1, 2.2, 1.9, 0.4], [2.5, -0.3, 99, 99]]), np.array([4, 2])
+MOVES = np.array([[0.8, 0.2], [0.4, 0.6]])
+
+
+def ragged_chains():
+    mu = sample("mu", dist.Normal(0, 1))
+
+    def step(last, time):
+        with plate("chains", 2), handlers.mask(mask=time < LENGTHS):
+            state = sample("state", dist.Categorical(jnp.asarray(MOVES)[last]))
+            sample("y", dist.Normal(mu + 2 * state, 1), obs=jnp.asarray(READINGS)[:, time])
+        return state, None
+
+    scan(step, jnp.zeros(2, int), jnp.arange(4))
+
+
+def by_the_forward_algorithm(mu):
+    likelihood = 1.0
+    for readings, length in zip(READINGS, LENGTHS, strict=True):
+        belief = np.array([1.0, 0.0])
+        for y in readings[:length]:
+            belief = belief @ MOVES * stats.norm.pdf(y, mu[:, None] + [0, 2])
+        likelihood = likelihood * belief.sum(1)
+    return likelihood
+
+
+def missing_labels():
+    mu = sample("mu", dist.Normal(0, 1))
+    with plate("rows", 4):
+        z = sample("z", dist.Bernoulli(0.3), obs=np.array([0, 1, 0, 0]), obs_mask=SEEN)
+        sample("y", dist.Normal(mu + 2 * z, 1), obs=READINGS[0])
+
+
+def by_the_one_missing_label(mu):
+    densities = stats.norm.pdf(READINGS[0][:, None, None], mu[:, None] + [0, 2])
+    return densities[0, :, 0] * densities[1, :, 1] * (densities[2] @ [0.7, 0.3]) * densities[3, :, 0]
+
+
+@pytest.mark.parametrize(
+    ("model", "likelihood"),
+    [
+        pytest.param(ragged_chains, by_the_forward_algorithm, marks=slow),
+        (missing_labels, by_the_one_missing_label),
+    ],
+)
+def test_a_masked_discrete_latent_is_summed_out(model, likelihood):
+    mu = np.linspace(-5, 5, 2001)
+    weights = likelihood(mu) * stats.norm.pdf(mu)
+    mean = np.average(mu, weights=weights)
+    sd = np.sqrt(np.average((mu - mean) ** 2, weights=weights))
+    assert fit(model).summary().loc["mu", ["mean", "sd"]].tolist() == pytest.approx([mean, sd], abs=0.07 * sd)

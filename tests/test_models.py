@@ -169,3 +169,17 @@ def test_what_is_undefined_is_refused_by_name(model, loss, divergence, message):
 def test_an_autoguide_that_would_freeze_a_support_is_refused():
     with pytest.raises(GVIError, match="support of 'mu' depends on"):
         fit(zoo.dependent_support, guide=AutoNormal(zoo.dependent_support))
+
+
+@pytest.mark.slow
+def test_a_target_without_data_is_fitted_as_its_refusal_says():
+    def funnel(has_factor):
+        spread = numpyro.sample("spread", dist.LogNormal(0, 1))
+        numpyro.sample("x", dist.Normal(0, spread).expand([5]))
+        if has_factor:
+            numpyro.factor("target", 0.0)
+
+    with pytest.raises(GVIError, match=r'add numpyro.factor\("target", 0.0\)'):
+        fit(funnel, False)
+    ends = fit(funnel, True).summary().loc["spread", ["5%", "95%"]]
+    np.testing.assert_allclose(np.log(ends), [-1.645, 1.645], atol=0.25)

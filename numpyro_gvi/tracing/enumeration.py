@@ -14,7 +14,6 @@ from numpyro_gvi.tracing.arguments import ObservedAsArrays
 from numpyro_gvi.tracing.model_run import ModelRun, factor_observation, is_continuous_latent, is_latent
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.precise import PreciseLikelihoods
-from numpyro_gvi.tracing.wrappers import element_mask
 
 
 def marginal_name(observed: Any) -> str:
@@ -24,10 +23,10 @@ def marginal_name(observed: Any) -> str:
 def _check(run: ModelRun) -> None:
     for name, site in run.sites.items():
         if is_latent(site) and not is_continuous_latent(site):
-            if not site["fn"].has_enumerate_support or element_mask(site["fn"]) is not True:
+            if not site["fn"].has_enumerate_support:
                 raise GVIError(
-                    f"Discrete latent site {name!r} is masked or has no finite support, so it cannot be "
-                    "summed out. Observe it, or write the likelihood with it integrated out."
+                    f"Discrete latent site {name!r} has no finite support, so it cannot be summed out. "
+                    "Observe it, or write the likelihood with it integrated out."
                 )
         elif site["type"] != "sample" or is_latent(site):
             continue
@@ -54,7 +53,10 @@ def _free_dim(run: ModelRun) -> int:
 def summed_out(
     model: Callable[..., Any], call: tuple[Any, Any], params: dict[str, Any], rng_key: Array, run: ModelRun
 ) -> Observation:
-    """The log-likelihood of all the data at the run's continuous latents, as one factor."""
+    """The log-likelihood of all the data at the run's continuous latents, as one factor.
+
+    As in NumPyro, a masked element of a discrete latent is uniform. If nothing reads it, it adds a constant.
+    """
     _check(run)
     funsor = _funsor()
     values = {name: site["value"] for name, site in run.sites.items() if is_continuous_latent(site)}
