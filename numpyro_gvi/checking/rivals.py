@@ -6,15 +6,15 @@ import numpy as np
 import scipy
 
 from numpyro_gvi.findings import Finding, RivalMinimum
-from numpyro_gvi.fitting.candidates import MOST_FOR_MANY_STARTS
+from numpyro_gvi.fitting.candidates import APART, MOST_FOR_MANY_STARTS
 from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
 from numpyro_gvi.fitting.search import find_start
 from numpyro_gvi.problem.thinning import thinned
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.tracing.contamination import outlying_names
 
-# Another minimum is a rival if it is this many sds away, and has at least exp(-2) of the fit's mass.
-_DISTANCE, _MARGIN = 4, 2
+# Another minimum is a rival if it has at least exp(-2) of the fit's mass.
+_MARGIN = 2
 
 
 def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[Finding]:
@@ -44,7 +44,7 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     own, theirs = (np.linalg.lstsq(root, (points - loc).T)[0].T for points in (places, minima))
     distances = scipy.spatial.distance.cdist(theirs, own).min(1)
     nearest = np.argmin(distances)
-    apart = np.linalg.norm(theirs - theirs[nearest], axis=1) > _DISTANCE
+    apart = np.linalg.norm(theirs - theirs[nearest], axis=1) > APART
     # A mixture's components in another order are the same answer.
     sites = [program.layout.indices([name]) for name, own in program.layout.latents.items() if own.is_linear]
     if sites and not program.layout.is_hierarchical:
@@ -54,7 +54,7 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
         is_permuted = np.all(np.abs(ranked - ranked[nearest]) < limits, 1)
         apart &= ~is_permuted | np.all(np.abs(others - others[nearest]) < limits, 1)
     rivals = np.flatnonzero(
-        apart & (distances > _DISTANCE + distances[nearest]) & (scores < scores[nearest] + _MARGIN)
+        apart & (distances > APART + distances[nearest]) & (scores < scores[nearest] + _MARGIN)
     )
     if not rivals.size:
         return

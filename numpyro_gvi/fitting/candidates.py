@@ -11,6 +11,8 @@ from numpyro_gvi.fitting.landscape import MOST_FOR_MANY_STARTS, RANDOM_STARTS, L
 from numpyro_gvi.fitting.newton import Minimum, at_rest, minimise
 
 REWEIGHTINGS = 3
+#: Minima differ if they are so many sds apart. One is reached once a Newton step gains less than this.
+APART, AT_REST = 4, 0.1
 # The log-loss is minimised from the typical point and from the best scattered ones, so many in all.
 _PLAIN_STARTS = 6
 # Two fits are alike if they agree, for this share of the rows, on which half those are in.
@@ -39,6 +41,8 @@ class Candidates(NamedTuple):
     trimmed: Any = None
     #: For each, a root of its covariance, if it is a fit.
     bases: Any = None
+    #: So many of the last come from other minima of the log-loss.
+    rivals: int = 0
 
 
 def soft_weights(surprise: Any) -> Any:
@@ -62,7 +66,8 @@ def unlike_best(landscape: Landscape, points: Any, energies: Any, count: int) ->
     return xp.stack(chosen)
 
 
-def _best_plain_fit(landscape: Landscape) -> Minimum:
+def _plain_fits(landscape: Landscape) -> list[Minimum]:
+    """The log-loss's best minimum, and the best of those far from it, if there is one."""
     xp, origins = landscape.xp, landscape.look.typical[landscape.free][None]
     plain = landscape.log_loss({name: xp.ones_like(own) for name, own in landscape.counts.items()})
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
@@ -74,8 +79,16 @@ def _best_plain_fit(landscape: Landscape) -> Minimum:
         origins = points[xp.argsort(energies)[:_PLAIN_STARTS]]
     surface = landscape.surface(plain)
     fits = landscape.steering.map(lambda origin: minimise(surface, at_rest(origin, {})), origins)
-    best = xp.argmin(total(fits.energy[:, None]))
-    return jax.tree.map(lambda leaf: leaf[best], fits)
+    order = xp.argsort(total(fits.energy[:, None]), stable=True)
+    chosen = [order[0]]
+    # A trace cannot vary their number, and gives no notes.
+    if xp is np and np.isfinite(fits.basis[order[0]]).all():
+        offsets = np.linalg.lstsq(fits.basis[order[0]], np.nan_to_num(fits.point - fits.point[order[0]]).T)[0]
+        is_rival = (
+            (np.linalg.norm(offsets, axis=0) > APART) & (fits.gain < AT_REST) & np.isfinite(fits.energy)
+        )
+        chosen += [*order[is_rival[order]][:1]]
+    return [jax.tree.map(lambda leaf, place=place: leaf[place], fits) for place in chosen]
 
 
 def _weighted_fits(landscape: Landscape) -> Candidates:
@@ -100,10 +113,12 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
         few = {name: 1.0 * (own == 0) for name, own in landscape.surprises(typical, chance).items()}
         return trimmed(fit(at_rest(typical, {}), few, _FOR_A_SUBSET), 1, _FOR_ITS_HALF)
 
-    plain, typical = _best_plain_fit(landscape), landscape.look.typical[landscape.free]
+    def softened(start: Minimum) -> Minimum:
+        return reweighted(start, lambda name, surprise: soft_weights(surprise) * ordinary[name])
+
+    (plain, *rivals), typical = _plain_fits(landscape), landscape.look.typical[landscape.free]
     guarded = fit(plain, ordinary)
-    soft = reweighted(guarded, lambda name, surprise: soft_weights(surprise) * ordinary[name])
-    fits = jax.tree.map(lambda *parts: xp.stack(parts), plain, guarded, soft, trimmed(plain))
+    fits = jax.tree.map(lambda *parts: xp.stack(parts), plain, guarded, softened(guarded), trimmed(plain))
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
         random = np.random.default_rng(0)
         chances = {
@@ -116,7 +131,10 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
         )
         fits = jax.tree.map(lambda *parts: xp.concatenate(parts), fits, more)
     energies = xp.where(np.arange(len(fits.point)) < Weighting.TRIMMED, np.inf, fits.energy)
-    return Candidates(fits.point, total(energies[:, None]), fits.basis)
+    for rival in map(softened, rivals):
+        fits = jax.tree.map(lambda old, new: xp.concatenate([old, new[None]]), fits, rival)
+        energies = xp.append(energies, np.inf).astype(energies.dtype)
+    return Candidates(fits.point, total(energies[:, None]), fits.basis, len(rivals))
 
 
 def candidates(landscape: Landscape) -> Candidates:

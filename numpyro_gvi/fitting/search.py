@@ -15,6 +15,7 @@ from jax import Array
 from numpyro_gvi.energy.energy import Energy, total
 from numpyro_gvi.energy.programs import Evaluation
 from numpyro_gvi.fitting.candidates import (
+    AT_REST,
     MOST_FOR_MANY_STARTS,
     REWEIGHTINGS,
     Candidates,
@@ -37,8 +38,8 @@ _SECOND_OPINIONS = 3
 _HELD_SCALE = 0.1
 # Candidates are one if they agree to this share of their size, and their energies to ten times that.
 _SAME = 1e-3
-# A minimum counts if it keeps this share of the rows, and its last Newton step gained less than this.
-_MAJORITY, _AT_REST = 0.5, 0.1
+# A minimum counts if it keeps this share of the rows.
+_MAJORITY = 0.5
 # A row with this log-weight sits on a spike, as that of a mixture's component which has shrunk to a point.
 _SPIKE = 7.0
 _NOTHING = 1e-6
@@ -135,15 +136,16 @@ def _polished(landscape: Landscape, found: Candidates, own: Array | None) -> tup
     always = given + (Weighting.SOFT + 1 if landscape.robust else 1)
     if own is not None:
         points = xp.concatenate([own[landscape.free][None].astype(points.dtype), points])
-    assessed, count = _compared(landscape, points), min(len(points), _POLISHED)
+    assessed, ranked = _compared(landscape, points), len(points) - found.rivals
     best = (
-        np.arange(count)
-        if len(points) == count
-        else _distinct_best(xp, points, total(assessed.parts), count, always)
+        np.arange(ranked)
+        if ranked <= _POLISHED
+        else _distinct_best(xp, points[:ranked], total(assessed.parts)[:ranked], _POLISHED, always)
     )
+    best = xp.append(best, np.arange(ranked, len(points)))
     searches = [(landscape.energy, best)]
     if landscape.powered:
-        opinions = min(_SECOND_OPINIONS, len(found.points) - Weighting.TRIMMED)
+        opinions = min(_SECOND_OPINIONS, len(found.points) - found.rivals - Weighting.TRIMMED)
         unlike = unlike_best(landscape, found.points, found.trimmed, opinions)
         searches.append((landscape.firmer, given + unlike))
     if landscape.bounded:
@@ -160,7 +162,7 @@ def _polished(landscape: Landscape, found: Candidates, own: Array | None) -> tup
                 lambda at, surface=surface: minimise(surface, at_rest(*at), landscape.patience), starts
             )
         )
-    return jax.tree.map(lambda *parts: xp.concatenate(parts), *minima), count
+    return jax.tree.map(lambda *parts: xp.concatenate(parts), *minima), len(best)
 
 
 def _scored(
@@ -174,7 +176,7 @@ def _scored(
     is_whole = ~xp.any(_by_row(landscape, assessed, "log_weights") > _SPIKE, 1)
     # Under a flat prior, so does one that grows until the loss has nothing to gain.
     is_whole &= (assessed.depth > _NOTHING) | (not landscape.powered)
-    tests = xp.isfinite(energies), is_whole, assessed.kept >= _MAJORITY, minima.gain < _AT_REST
+    tests = xp.isfinite(energies), is_whole, assessed.kept >= _MAJORITY, minima.gain < AT_REST
     for test in tests:
         acceptable = test[:count] & xp.isfinite(scores)
         scores = xp.where(acceptable | ~acceptable.any(), scores, np.inf)
@@ -189,7 +191,7 @@ def _by_newton(landscape: Landscape, own: Array | None) -> Start:
     log_weights = _by_row(landscape, assessed, "log_weights")
     log_weights = xp.where(xp.isnan(log_weights), -np.inf, log_weights)
     # Of those that end at one minimum, the first is taken.
-    best = xp.argmax(scores <= scores.min() + _AT_REST)
+    best = xp.argmax(scores <= scores.min() + AT_REST)
     if landscape.robust:
         shares = xp.where(scores <= scores.min() + _TIE, assessed.kept[:count], -1.0)
         best = xp.argmin(xp.where(shares < shares.max(), np.inf, scores))

@@ -176,6 +176,16 @@ def test_a_near_tie_is_reported():
     assert "Another minimum is nearly as good" in posterior.notes[0]
 
 
+@pytest.mark.parametrize("power", [0.5, pytest.param("auto", marks=slow)])
+def test_a_second_mode_of_the_likelihood_is_reported_under_a_robust_loss(power):
+    def model(y):
+        root, sigma = numpyro.sample("root", dist.Normal(0, 3)), numpyro.sample("sigma", dist.HalfNormal(3))
+        numpyro.sample("y", dist.Normal(root**2, sigma), obs=y)
+
+    with pytest.warns(findings.RivalMinimum, match=r"there root is -?3"):
+        fit(model, np.random.default_rng(0).normal(9, 1, 40), loss=BetaLoss(power))
+
+
 @slow
 def test_a_network_keeps_its_units_through_the_start():
     def network(x, y=None):
