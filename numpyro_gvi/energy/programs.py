@@ -5,11 +5,13 @@ of all posteriors is ``exp(-energy)``. All numbers are arguments, so another pow
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from numpyro_gvi.foundation.compiling import exact_products, sized_jit
@@ -30,6 +32,8 @@ _RUN = 1024
 _STRAIGHT_FROM = 0.9
 #: Up to so many rows and coordinates, `expand` also gives each row's slope.
 MOST_SCORED = 20_000
+# Points are taken together only while their largest array holds no more numbers than this.
+_MOST_AT_ONCE = 2**25
 NO_WELL = (0.0, math.inf)
 
 
@@ -160,11 +164,21 @@ def _with_gradient(
     return found._replace(gradient=gradient), jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, by_row)])
 
 
+def _at_once(form: Form, count: int) -> int:
+    """How many of ``count`` points fit in memory together. It divides them, as a rest is compiled anew."""
+    most = np.clip(_MOST_AT_ONCE // max(form.model.widest, 1), 1, count)
+    return max(size for size in range(1, most + 1) if count % size == 0)
+
+
+def _over(fn: Callable[[Array], Any], inputs: Array, at_once: int) -> Any:
+    return jax.vmap(fn)(inputs) if at_once == len(inputs) else jax.lax.map(fn, inputs, batch_size=at_once)
+
+
 @sized_jit(0, repeated=True)
 def evaluate(form: Form, leaves: Any, points: Array, weights: Array, well: Array) -> Evaluation:
     """``well`` has the level and the depth by which the robust losses are `stretched` in the gradient."""
     with exact_products():
-        return jax.vmap(lambda point: form.at(leaves, point, weights, well)[0])(points)
+        return _over(lambda own: form.at(leaves, own, weights, well)[0], points, _at_once(form, len(points)))
 
 
 class Expansion(NamedTuple):
@@ -190,4 +204,8 @@ def expand(form: Form, leaves: Any, point: Array, weights: Array, vectors: Array
         return Expansion(gradient, products, scores, units)
 
     with exact_products():
+        if (at_once := _at_once(form, len(vectors))) < len(vectors):
+            found = _over(along, vectors, at_once)
+            gradient, units = jax.tree.map(lambda leaf: leaf[0], (found.gradient, found.log_units))
+            return found._replace(gradient=gradient, log_units=units)
         return jax.vmap(along, out_axes=Expansion(None, 0, 0, None))(vectors)  # type: ignore[arg-type]

@@ -29,6 +29,14 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     return (equation for part in nested(jaxpr) for equation in _open(part).eqns)
 
 
+def widest(traced: Any) -> int:
+    """The size of the largest array that is computed; 0 if an input or a constant is as large."""
+    given = [*(own.aval for own in _open(traced).invars), *traced.consts]
+    made = (own.aval for equation in equations(traced) for own in equation.outvars)
+    inputs, results = (max((getattr(own, "size", 0) for own in each), default=0) for each in (given, made))
+    return results if results > inputs else 0
+
+
 def body_of(equation: Any) -> Any:
     """The body of a ``jit`` or a ``scan``, whose variables match the equation's one to one; else None."""
     bodies = [_open(value) for value in equation.params.values() if _is_jaxpr(value)]
