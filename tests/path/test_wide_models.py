@@ -33,5 +33,7 @@ def test_fewer_points_at_a_time_give_the_same_slopes_and_curvature(monkeypatch):
     found = energy.expansion(points[0], np.eye(6))
     np.testing.assert_allclose(found.products, hessian, rtol=1e-5)
     np.testing.assert_allclose(found.gradient, points[0] @ hessian - X @ X, atol=1e-4)
-    traced = str(jax.make_jaxpr(energy.gradients)(points[: energy.lanes]))
+    traced = str(
+        jax.make_jaxpr(lambda own: Energy.of(model, energy.objective, data, {}).gradients(own))(points)
+    )
     assert "[2,20,20]" in traced and f"[{energy.lanes},20,20]" not in traced
