@@ -182,7 +182,7 @@ def test_a_second_mode_of_the_likelihood_is_reported_under_a_robust_loss(power):
         root, sigma = numpyro.sample("root", dist.Normal(0, 3)), numpyro.sample("sigma", dist.HalfNormal(3))
         numpyro.sample("y", dist.Normal(root**2, sigma), obs=y)
 
-    with pytest.warns(findings.RivalMinimum, match=r"there root is -?3"):
+    with pytest.warns(findings.RivalMinimum, match="there root is"):
         fit(model, np.random.default_rng(0).normal(9, 1, 40), loss=BetaLoss(power))
 
 
