@@ -14,6 +14,7 @@ from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
+from numpyro_gvi.foundation.memory import require_room
 from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.guides.laplace import widened
 from numpyro_gvi.guides.nested import safe_batch
@@ -209,6 +210,10 @@ def in_batches(
     batches = jax.tree.map(lambda leaf: leaf.reshape(count // size, size, *leaf.shape[1:]), inputs)
     if not mean:
         stacked = jax.lax.map(jax.vmap(fn), batches)
+        # The caller is being traced, so nothing has been computed yet.
+        require_room(
+            count, jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[2:], leaf.dtype), stacked)
+        )
         return jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[2:]), stacked)
 
     def add(total: Any, batch: Any) -> tuple[Any, None]:

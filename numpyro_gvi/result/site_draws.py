@@ -11,6 +11,7 @@ from jax import Array
 
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, typed
+from numpyro_gvi.foundation.memory import require_room
 from numpyro_gvi.foundation.pytree import is_tracing
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.foundation.steering import ON_HOST
@@ -31,6 +32,10 @@ def draw_sites(
 ) -> dict[str, Array]:
     """Draws of the named sites; by default, of the latent and deterministic ones."""
     names, layout = fitted.layout.drawn if names is None else names, fitted.layout
+    dtype = jnp.result_type(float)
+    require_room(
+        count, {k: jax.ShapeDtypeStruct(layout.shapes.get(k, ()), dtype) for k in (*names, *layout.latents)}
+    )
     if (points := default_points(fitted, rng_key, count, paired)) is not None:
         return jax.device_put(sites_at(fitted, points, rng_key, names))
     noise = _noise(fitted.program, rng_key, count, paired)

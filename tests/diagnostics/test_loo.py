@@ -205,6 +205,6 @@ def test_a_loss_serves_as_a_score(bayes):
 @pytest.mark.parametrize("score", ["log", "robust"])
 def test_draws_in_blocks_give_the_scores_of_all_at_once(monkeypatch, score):
     posterior = fit(location, CLEAN)
-    whole = elpd(posterior.loo(KEY, score=score))
+    whole = float(by_row(posterior.loo(KEY, score=score)).sum())
     monkeypatch.setattr("numpyro_gvi.reporting.loo._IN_A_BLOCK", 500 * ROWS)
-    assert elpd(posterior.loo(KEY, score=score)) == pytest.approx(whole, rel=2e-3)
+    assert float(by_row(posterior.loo(KEY, score=score)).sum()) == pytest.approx(whole, rel=2e-3)
