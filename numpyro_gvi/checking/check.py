@@ -165,18 +165,21 @@ def as_check(layout: Layout, status: str, method: str, misfits: Misfits) -> Chec
     )
 
 
-def faults_of(fitted: Fitted, misfits: Misfits, drawn: Drawn) -> Iterator[Finding]:
-    """What Monte Carlo error cannot explain."""
+def misfits_text(layout: Layout, misfits: Misfits) -> str:
+    """What Monte Carlo error cannot explain, if anything."""
     scores = {name: own.score(-own.by_chance) for name, own in misfits.items()}
     failed = sorted((name for name in misfits if scores[name] > 1), key=lambda name: -scores[name])
+    said = "; ".join(misfits[name].in_words(_labels(layout, name)) for name in failed[:3])
+    return said and f"{said}." + f" It is also off at {listed(failed[3:])}." * bool(failed[3:])
+
+
+def faults_of(fitted: Fitted, misfits: Misfits, drawn: Drawn) -> Iterator[Finding]:
     stuck = [name for name, size in drawn.effective.items() if size < 128]
     remedy = "Call posterior.refine(key) for draws from the exact optimum"
     remedy += "." if isinstance(fitted.program.guide, DefaultGuide) else ", or leave the guide out."
-    if failed:
-        said = "; ".join(misfits[name].in_words(_labels(fitted.layout, name)) for name in failed[:3])
-        more = f" It is also off at {listed(failed[3:])}." if failed[3:] else ""
+    if said := misfits_text(fitted.layout, misfits):
         further = " The truth may be further off, as the check's chains had not settled." * bool(stuck)
-        yield GuideMisfit(f"The guide is not accurate: {said}.{more}{further} {remedy}")
+        yield GuideMisfit(f"The guide is not accurate: {said}{further} {remedy}")
     elif stuck:
         yield Unconfirmed(
             f"The guide could not be confirmed at {listed(stuck)}: the check's chains did not mix. The "

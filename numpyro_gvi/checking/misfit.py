@@ -49,6 +49,11 @@ class Misfit(NamedTuple):
         """Above 1 if the site fails, with so many standard errors added."""
         return float(np.max(self.excess + errors * self.error))
 
+    def if_narrow(self) -> "Misfit":
+        """With nothing held against the guide but intervals that are too narrow."""
+        counts = np.stack([np.zeros(len(self.width)), self.width < 1])
+        return self._replace(excess=self.excess * counts, error=self.error * counts)
+
     @property
     def by_chance(self) -> float:
         """The standard errors by which the worst of so many elements is off."""

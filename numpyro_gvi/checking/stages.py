@@ -161,6 +161,18 @@ def why_no_optimum(result: Result) -> str | None:
     return reason
 
 
+def _narrower_than_under_kl(result: Result) -> Iterator[Finding]:
+    """Rényi below 1 has no optimum to compare with. But it only widens, so KL's is a floor."""
+    request, guide = result.problem.request, (result.sequel or result).own
+    drawn = _drawn(result, request.rng_key, FOR_A_CHECK, request.progress_bar)
+    misfits = check.by_chains(guide, check.guide_draws(guide)[0], drawn.chains.points)
+    if said := check.misfits_text(guide.layout, {name: own.if_narrow() for name, own in misfits.items()}):
+        yield GuideMisfit(
+            f"Under {request.objective.divergence!r} the guide cannot follow this hierarchy. Even by the "
+            f"standard of KL, {said} To doubt the priors of a hierarchy, use divergence=TolerantKL()."
+        )
+
+
 def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     """Ever better answers, of which the last has its check."""
     (request, layout), program = (
@@ -172,12 +184,18 @@ def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
         return
     reason, is_ours = why_no_optimum(result), type(program.guide) is DefaultGuide and not request.stock_loss
     if reason is not None:
-        is_allowed = not request.objective.divergence.needs_checks() and layout.size <= _MOST_FOR_A_PROPOSAL
-        if is_ours and is_allowed and layout.is_hierarchical and kl_weight(result.own) is None:
-            nested = with_nested_guide(result, solve)
-            is_better = np.mean((nested.sequel or result).losses[-512:]) < np.mean(result.losses[-512:])
-            result = nested if is_better else result
-        yield result.adding(check=Check("not checked", reason))
+        result = result.adding(check=Check("not checked", reason))
+        is_whole = result.problem.stream is None and not layout.plates and not program.model.plates
+        widens = not request.objective.divergence.needs_checks() and kl_weight(result.own) is None
+        if is_ours and widens and layout.is_hierarchical:
+            if layout.size <= _MOST_FOR_A_PROPOSAL:
+                nested = with_nested_guide(result, solve)
+                is_better = np.mean((nested.sequel or result).losses[-512:]) < np.mean(result.losses[-512:])
+                result = nested if is_better else result
+            yield result
+            if is_whole and all(loss.needs_density for loss in result.own.losses.values()):
+                result = result.adding(*_narrower_than_under_kl(result))
+        yield result
     elif not is_ours:
         yield checked_result(result, request.rng_key, request.progress_bar)
     elif not (result.nest and layout.is_hierarchical) and (passed := _by_weights(result)):
