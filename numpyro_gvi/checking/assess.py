@@ -57,9 +57,10 @@ def _of_ending(result: Result) -> Iterator[Finding]:
             "the data or call numpyro.enable_x64(). If a prior is Uniform over a vast range, narrow that."
         )
     elif result.ending is Ending.STILL_MOVING:
-        yield MaxSteps(
-            f"The run ended before it had settled, or its step size is too large for it to settle. {_GO_ON}"
+        or_steps = ", or its step size is too large for it to settle" * (
+            result.problem.request.optim is not None
         )
+        yield MaxSteps(f"The run ended before it had settled{or_steps}. {_GO_ON}")
     elif result.ending in _UNSETTLED:
         kind, cause = _UNSETTLED[result.ending]
         error = result.error and f" The means have a Monte Carlo error of about {2 * result.error:.2g} sd."

@@ -93,13 +93,18 @@ def failure(result: Result) -> Finding:
             "guide stays within its support."
         )
     if any(name and np.isposinf(value) for name, (value, _) in losses.items()):
-        advice.append(
-            "An infinite loss comes from a value that the likelihood cannot reach, or from a power integral "
-            "that diverges, as a Gamma's does at a shape below β / (1 + β): bound that shape, or lower β."
-        )
+        advice.append("An infinite loss comes from a value that the likelihood cannot reach.")
+        if any(
+            own.redescends and own.weighting == "fixed" for own in problem.objective.losses(layout).values()
+        ):
+            advice.append(
+                "Or it comes from a power integral that diverges, as a Gamma's does at a shape below "
+                'β / (1 + β): bound that shape, lower β, or leave the weight at "auto".'
+            )
     # Before the first step has been taken, its size cannot be the cause.
     if step > 1 or not culprits:
-        advice.append("Check that every draw of the latents gives valid parameters, or lower the step size.")
+        or_slower = ", or lower the step size" * (problem.request.optim is not None)
+        advice.append(f"Check that every draw of the latents gives valid parameters{or_slower}.")
     return NotFinite(
         " ".join([f"The fit stopped at step {step}, where {cause}. It keeps the last finite state.", *advice])
     )

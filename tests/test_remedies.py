@@ -1,0 +1,183 @@
+"""Each case earns a note. Each of that note's remedies then gives a fit with no note, near the truth.
+
+The remedies for wrong priors, vague ones, wild groups and unfinished fits are tested with those.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer.autoguide import AutoDelta, AutoLaplaceApproximation, AutoNormal
+
+from numpyro_gvi import MMD, AutoMixture, BetaLoss, GammaLoss, LogLoss, Renyi, TotalVariation, findings
+from tests.models import KEY, design, fit, quiet_fit, regression
+
+pytestmark = pytest.mark.slow
+NOISE = np.random.default_rng(0).normal(size=200)
+X = np.linspace(10, 14, 200)
+
+
+def earns(kind, words, posterior):
+    notes = [note for note in posterior.notes if note.code == kind.__name__]
+    assert notes and all(word in notes[0] for word in words), posterior.notes
+    return posterior
+
+
+def is_sound(posterior, **truths):
+    assert posterior.status == "converged" and posterior.notes == []
+    for name, truth in truths.items():
+        draws = np.asarray(posterior.sample(KEY, 2000)[name])
+        assert np.all(np.abs(draws.mean(0) - truth) < 3 * draws.std(0)), name
+
+
+def location(y, prior_sd=10.0):
+    mu, sigma = numpyro.sample("mu", dist.Normal(0, prior_sd)), numpyro.sample("sigma", dist.HalfNormal(5))
+    numpyro.sample("y", dist.Normal(mu, sigma), obs=y)
+
+
+def test_a_guide_that_misfits():
+    data = design(X), 1 + 2 * X + NOISE
+    narrow = quiet_fit(regression, *data, guide=AutoNormal(regression))
+    earns(findings.GuideMisfit, ["refine", "leave the guide out"], narrow)
+    is_sound(narrow.refine(KEY, progress_bar=False), b=[1, 2])
+    is_sound(fit(regression, *data), b=[1, 2])
+
+
+def test_a_rival_minimum():
+    def squared(y, prior=dist.Normal):
+        numpyro.sample("y", dist.Normal(numpyro.sample("root", prior(scale=3.0)) ** 2, 1), obs=y)
+
+    earns(findings.RivalMinimum, ["with the priors", "AutoMixture"], quiet_fit(squared, 4 + NOISE))
+    is_sound(fit(squared, 4 + NOISE, dist.HalfNormal), root=2)
+    both = fit(squared, 4 + NOISE, guide=AutoMixture(squared, 2))
+    assert np.mean(both.sample(KEY, 4000)["root"] > 0) == pytest.approx(0.5, abs=0.05) and both.notes == []
+
+
+def test_a_plateau():
+    def model(y, prior_sd):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, prior_sd)), 1), obs=y)
+
+    y = np.array([0.1, -0.2])
+    earns(
+        findings.Plateau, ["tighten the priors", "lower"], quiet_fit(model, y, 3.0, loss=BetaLoss(0.7, 2.5))
+    )
+    is_sound(fit(model, y, 0.5, loss=BetaLoss(0.7, 2.5)), mu=0)
+    is_sound(fit(model, y, 3.0, loss=BetaLoss(0.1, 1.2)), mu=0)
+
+
+def test_tied_values():
+    def floored(y):
+        mu, sigma = numpyro.sample("mu", dist.Normal(0, 10)), numpyro.sample("sigma", dist.Uniform(0.3, 5))
+        numpyro.sample("y", dist.Normal(mu, sigma), obs=y)
+
+    y = np.round(0.4 * NOISE)
+    earns(findings.TiedValues, ["keeps away from 0", "LogLoss"], quiet_fit(location, y, loss=BetaLoss(0.5)))
+    is_sound(fit(floored, y, loss=BetaLoss(0.5)), mu=0)
+    is_sound(fit(location, y, loss=LogLoss()), mu=0)
+
+
+def test_wide_events():
+    def model(y, events):
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("mu", dist.Normal()), 1).expand([100]).to_event(events), obs=y
+        )
+
+    y = np.random.default_rng(0).normal(size=(60, 100))
+    earns(findings.WideEvents, ["about 0.02", "no to_event"], quiet_fit(model, y, 1, loss=GammaLoss(0.5)))
+    is_sound(fit(model, y, 1, loss=GammaLoss(0.02)), mu=0)
+    is_sound(fit(model, y, 0, loss=GammaLoss(0.5)), mu=0)
+
+
+def test_most_rows_discounted():
+    def guide(y, prior_sd):
+        numpyro.sample("mu", dist.Normal(numpyro.param("loc", 0.0), 0.07))
+
+    def model(y, prior_sd):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, prior_sd)), 1), obs=y)
+
+    data, loss = (1000 + NOISE, 1e4), BetaLoss(0.5, 2.0)
+    lost = quiet_fit(model, *data, guide=guide, loss=loss)
+    earns(findings.MostRowsDiscounted, ["leave the guide out", "init_params"], lost)
+    is_sound(fit(model, *data, loss=loss), mu=1000)
+    is_sound(fit(model, *data, guide=guide, loss=loss, init_params={"loc": 999.0}), mu=1000)
+
+
+def test_chains_that_wander_over_a_vague_prior():
+    def cells(cell, y, prior_sd):
+        means = numpyro.sample("means", dist.Normal(0, prior_sd).expand([4]))
+        numpyro.sample("y", dist.Normal(means[cell], 1), obs=y)
+
+    data = np.repeat(np.arange(4), [40, 40, 40, 1]), NOISE[:121]
+    earns(
+        findings.ChainsDisagree,
+        ["priors determine them"],
+        quiet_fit(cells, *data, 1000.0, loss=BetaLoss(0.5, 2.0)),
+    )
+    is_sound(fit(cells, *data, 1.0, loss=BetaLoss(0.5, 2.0)), means=0)
+    is_sound(fit(cells, *data, 1000.0, loss=BetaLoss(0.5)), means=0)
+
+
+def test_an_improper_posterior():
+    def model(y, prior):
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("a", prior()) + numpyro.sample("b", prior()), 1), obs=y
+        )
+
+    def flat():
+        return dist.ImproperUniform(dist.constraints.real, (), ())
+
+    earns(findings.Improper, ["proper prior"], quiet_fit(model, NOISE, flat))
+    is_sound(fit(model, NOISE, dist.Normal), a=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "divergence"), [(findings.Collapsed, MMD()), (findings.HeldAtPrior, 1e4 * TotalVariation())]
+)
+def test_a_divergence_that_gives_no_posterior(kind, divergence):
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 2)), 1), obs=y)
+
+    earns(kind, ["KL() and Renyi(0.5)"], quiet_fit(model, 3 + NOISE, divergence=divergence, max_steps=4096))
+    is_sound(fit(model, 3 + NOISE), mu=3)
+    is_sound(fit(model, 3 + NOISE, divergence=Renyi(0.5)), mu=3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "guide"), [(findings.NoMode, AutoDelta), (findings.NoCurvature, AutoLaplaceApproximation)]
+)
+def test_a_point_guide_in_a_funnel(kind, guide):
+    def model(y):
+        tau = numpyro.sample("tau", dist.HalfNormal(2))
+        numpyro.sample("y", dist.Normal(numpyro.sample("effects", dist.Normal(0, tau).expand([8])), 1), obs=y)
+
+    earns(kind, ["eave the guide out"], quiet_fit(model, NOISE[:8], guide=guide(model), max_steps=8192))
+    is_sound(fit(model, NOISE[:8]), effects=0)
+
+
+def test_a_power_integral_that_diverges():
+    def model(y):
+        numpyro.sample("y", dist.Gamma(numpyro.sample("shape", dist.LogNormal()), 1.0), obs=y)
+
+    y = np.random.default_rng(0).gamma(0.2, size=100) + 1e-20
+    failed = earns(findings.NotFinite, ["lower β", '"auto"'], quiet_fit(model, y, loss=BetaLoss(0.5, 1.0)))
+    assert "step size" not in failed.notes[0]
+    is_sound(fit(model, y, loss=BetaLoss(0.02, 1.0)), shape=0.2)
+    is_sound(fit(model, y, loss=BetaLoss(0.5)), shape=0.2)
+
+
+def test_a_breakdown():
+    x, y = np.append(X[:70], X[:30] + 8), np.append(2 * X[:70] + 0.2 * NOISE[:70], 18 + 0.2 * NOISE[70:100])
+    earns(findings.Breakdown, ["GammaLoss(0.5)"], quiet_fit(regression, design(x), y, loss=BetaLoss(0.05)))
+    is_sound(fit(regression, design(x), y, loss=GammaLoss(0.5)), b=[0, 2])
+
+
+def test_digits_that_float32_loses():
+    def model(time, y):
+        slope = numpyro.sample("slope", dist.Normal(0, 10))
+        numpyro.sample("y", dist.Normal(slope * (time - jnp.mean(time)), 1), obs=y)
+
+    time, y = 1.7e9 + X, 2 * (X - X.mean()) + NOISE
+    with pytest.warns(findings.LostDigits, match="ubtract"):
+        fit(model, time, y)
+    is_sound(fit(model, time - time.mean(), y), slope=2)
