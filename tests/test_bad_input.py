@@ -238,6 +238,7 @@ def test_the_same_labels_in_two_orders_are_refused(hold):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.PriorConflict")
 def test_a_model_that_aligns_its_arguments_may_have_them_in_any_order():
     def model(x, y):
         normal_mean((y.loc[x.index] * x).to_numpy())

@@ -27,6 +27,7 @@ QUICK = ["hand-written"]
     "name",
     [pytest.param(name, marks=() if name in QUICK else slow) for name in GUIDES if name not in NO_DENSITY],
 )
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.MaxSteps")
 def test_kl_and_renyi_against_numpyros_own_log_ratios(name):
     gvi = GVI(model, GUIDES[name](), divergence=Renyi(0.7) + 2 * KL())
     posterior = gvi.posterior(gvi.run(KEY, 1000, progress_bar=False))

@@ -227,12 +227,12 @@ def test_particles_may_be_mapped_in_other_ways(how, particles):
 def test_two_hundred_fits_compile_once_and_keep_no_arrays():
     fit(normal_mean, Y)
     gc.collect()
-    before = len(jax.live_arrays())
+    before, shifts = len(jax.live_arrays()), np.linspace(-2, 2, 200)
     with compilations() as names:
-        means = [np.asarray(fit(normal_mean, Y + shift).params["auto_loc"]).item() for shift in range(200)]
+        means = [np.asarray(fit(normal_mean, Y + shift).params["auto_loc"]).item() for shift in shifts]
     gc.collect()
     assert names == [] and len(jax.live_arrays()) < before + 50
-    np.testing.assert_allclose(means, 0.04 + 0.8 * np.arange(200), atol=0.02)
+    np.testing.assert_allclose(means, 0.04 + 0.8 * shifts, atol=0.005)
 
 
 def test_kl_between_log_normals_is_exact_and_named():

@@ -112,6 +112,7 @@ def test_any_guide_serves_new_subjects_live_or_loaded(model, guide, loaded, tmp_
 
 
 @slow
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.PriorConflict")
 def test_a_latent_that_depends_on_a_fresh_one_is_fresh_too():
     def model(y=None):
         with numpyro.plate("schools", 1):

@@ -115,7 +115,7 @@ def test_a_nested_guide_has_the_kl_of_quadrature():
 
     ones = np.array([4, 7, 5, 5, 2, 5])
     posterior = fit(model, (np.arange(10)[:, None] < ones).ravel().astype(int))
-    assert "The guide is nested" in posterior.provenance["draws"]
+    assert "auto_stage" in posterior.params
     # Given tau the groups are independent. The KL is the mean log-likelihood less the log-evidence.
     levels = (np.arange(500) + 0.5) / 500
     effects = np.outer(stats.halfnorm.ppf(levels), stats.norm.ppf(levels))[..., None]

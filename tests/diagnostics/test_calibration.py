@@ -106,6 +106,7 @@ def test_overdispersed_counts_get_whites_standard_errors(precision):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.CalibrationInDoubt")
 def test_a_coordinate_that_one_weight_cannot_serve_is_named():
     rng = np.random.default_rng(0)
     x = design(*rng.normal(size=(3, 1000)), rng.random(1000) < 0.1)

@@ -90,6 +90,7 @@ def test_flatness_and_the_understated_sds():
 
 @slow
 @pytest.mark.parametrize("divergence", [KL(), Renyi(0.5)], ids=str)
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.GuideMisfit")
 def test_a_mean_field_guide_on_the_raw_stars_is_called_out(divergence):
     adversary = fit(
         regression, *STARS, guide=STAR_GUIDE, loss=BetaLoss(0.5), divergence=divergence

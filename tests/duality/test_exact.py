@@ -182,6 +182,7 @@ def two_wells():
     ],
     ids=repr,
 )
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.OutsideTheorem")
 def test_smc_weighs_separate_modes_of_a_positive_site(divergence):
     grid = np.linspace(0.0005, 30, 60_000)
     prior, loss = softmax(3 * np.log(grid) - grid), ((grid - 2) * (grid - 7)) ** 2 / 2
@@ -232,6 +233,7 @@ def bottomless():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.OutsideTheorem")
 def test_an_improper_prior_is_named():
     with pytest.raises(GVIError, match=r"improper at \['theta'\]"):
         exact(flat_prior, divergence=gvi.ChiSquared())

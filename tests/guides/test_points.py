@@ -18,15 +18,20 @@ slow = pytest.mark.slow
 X, CALLS = PHONES
 
 
-def energy(point, weight, jacobian, strength=1.0):
-    """The phones' objective at b and log sigma, by SciPy."""
+def energy(point, weight, jacobian, share, strength=1.0):
+    """The phones' objective at b and log sigma, by SciPy. The log-loss has this ``share`` of each row."""
     b, sigma = point[:2], np.exp(point[2])
     integral = (2 * np.pi * sigma**2) ** -0.25 / 1.5**0.5
-    loss = np.sum(-2 * stats.norm.pdf(CALLS, X @ b, sigma) ** 0.5 + integral / 1.5)
+    log_density = stats.norm.logpdf(CALLS, X @ b, sigma)
+    loss = np.sum((1 - share) * weight * (integral / 1.5 - 2 * np.exp(log_density / 2)) - share * log_density)
     log_prior = (
         stats.norm.logpdf(b, 0, 100).sum() + stats.halfnorm.logpdf(sigma, scale=50) + jacobian * point[2]
     )
-    return weight * loss / strength - log_prior
+    return loss / strength - log_prior
+
+
+def plain_share(posterior):
+    return np.asarray(posterior._live.result.problem.objective.rules.trusted.get("y", 0.0), float)
 
 
 def mode_and_covariance(*options):
@@ -52,10 +57,13 @@ def test_a_laplace_guide_gives_the_conjugate_posterior_of_a_weighted_loss():
 
 @slow
 @pytest.mark.parametrize("strength", [1.0, 0.5])
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.GuideMisfit")
 def test_a_laplace_guide_has_the_robust_objectives_curvature(strength, tmp_path):
     guide = AutoLaplaceApproximation(regression)
     posterior = fit(regression, X, CALLS, guide=guide, loss=BetaLoss(0.5), divergence=strength * KL())
-    mode, covariance = mode_and_covariance(posterior.loss_weights["y"], True, strength)
+    mode, covariance = mode_and_covariance(
+        posterior.loss_weights["y"], True, plain_share(posterior), strength
+    )
     sd = np.sqrt(covariance.diagonal())
     assert posterior.status == "converged" and posterior.observation_weights()["y"][16] < 1e-3
     np.testing.assert_allclose((posterior.params["auto_loc"] - mode) / sd, 0, atol=0.02)
@@ -80,7 +88,9 @@ def test_auto_delta_finds_the_robust_map_in_any_units(unit):
     posterior = fit(
         regression, X, CALLS / unit, unit=1 / unit, guide=AutoDelta(regression), loss=BetaLoss(0.5)
     )
-    mode, covariance = mode_and_covariance(posterior.loss_weights["y"] * unit**0.5, False)
+    mode, covariance = mode_and_covariance(
+        posterior.loss_weights["y"] * unit**0.5, False, plain_share(posterior)
+    )
     found = np.append(
         unit * posterior.params["b_auto_loc"], np.log(unit * posterior.params["sigma_auto_loc"])
     )
@@ -173,6 +183,7 @@ def test_a_hierarchy_whose_data_hold_its_groups_apart_has_a_mode():
 
 @slow
 @pytest.mark.parametrize("guide", [AutoDelta, AutoLaplaceApproximation])
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.GuideMisfit")
 def test_a_mean_at_the_centre_of_a_prior_whose_spread_the_data_hold_has_a_mode(guide):
     def model(y):
         sigma = numpyro.sample("sigma", dist.HalfNormal(5))
