@@ -278,3 +278,19 @@ def test_a_value_beyond_float32_may_be_masked_or_held_in_float64():
     assert bind_program(masked, None, objective, KEY, (y,), {})[0].layout.rows == 2
     with jax.enable_x64():
         assert bind_program(normal_mean, None, objective, KEY, (y,), {})[0].layout.rows == 2
+
+
+def test_draws_that_no_memory_could_hold_are_refused_at_once():
+    def model(x, y=None):
+        mean = numpyro.deterministic("mean", numpyro.sample("slope", dist.Normal()) * x)
+        numpyro.sample("y", dist.Normal(mean), obs=y)
+
+    x = np.linspace(0, 1, 5000)
+    posterior = fit(model, x, 2 * x + np.cos(99 * x))
+    for too_many in (
+        lambda: posterior.sample(KEY, 10**9),
+        lambda: posterior.predict(KEY, np.tile(x, 400), num_samples=10**6),
+        lambda: posterior.to_inference_data(KEY, 10**9),
+    ):
+        with pytest.raises(GVIError, match=r"draws of '(mean|y)' need [\d,]+ GB.*Ask for at most"):
+            too_many()

@@ -35,13 +35,15 @@ def design_of(size):
     return np.column_stack([X, np.ones(len(X))])[:, :size]
 
 
-def on_a_grid(size, weight, chi_squared):
+def on_a_grid(size, weight, chi_squared, plain_share=0.0):
     """The points of a grid, and the optimum's mass at each, for `line` under the β-loss."""
     axis = np.linspace(-10, 10, 501)
     points = np.stack(np.meshgrid(*[axis] * size), -1).reshape(-1, size)
     prior = softmax(norm.logpdf(points, 0, 2).sum(1))
     # The likelihood's scale is fixed, so its power integral is a constant.
-    loss = -weight * np.sum(norm.pdf(Y, points @ design_of(size).T, 0.5) ** BETA, 1) / BETA
+    log_density = norm.logpdf(Y, points @ design_of(size).T, 0.5)
+    bounded = weight * np.exp(BETA * log_density) / BETA
+    loss = -np.sum((1 - plain_share) * bounded + plain_share * log_density, 1)
     if not chi_squared:
         return points, softmax(np.log(prior) - loss)
     level = brentq(lambda c: prior @ np.maximum(c - loss, 0) / 2 - 1, loss.min(), 1e4)
@@ -61,7 +63,9 @@ def check_against_quadrature(size, divergence, loss_weight, **options):
     result = exact(
         line, design_of(size), Y, loss=BetaLoss(BETA, loss_weight), divergence=divergence, **options
     )
-    points, masses = on_a_grid(size, result.loss_weights["y"], isinstance(divergence, gvi.ChiSquared))
+    # An automatic weight gives some log-loss to the rows that few others can check.
+    share = np.asarray(result._fitted.objective.rules.trusted.get("y", 0.0))
+    points, masses = on_a_grid(size, result.loss_weights["y"], isinstance(divergence, gvi.ChiSquared), share)
     draws, mean = result._chains.points.astype(float), masses @ points
     assert result.status == "converged" and result.atom is None
     assert_mean(draws, mean)
