@@ -97,11 +97,11 @@ plt.show()
 #
 # ## Or choose nothing
 #
-# `fit` needs no guide, optimiser or step count. It also looks for the right start, which matters because a
-# robust loss has several minima. Given pandas columns, its reports use their index.
+# `fit` needs no guide, optimiser or step count, and `"auto"` chooses β. It also looks for the right start,
+# which matters because a robust loss has several minima. Given pandas columns, its reports use their index.
 
 # %%
-gvi = GVI(model, loss=BetaLoss(0.5))
+gvi = GVI(model, loss=BetaLoss("auto"))
 robust = gvi.fit(key, stars["x"], y=stars["y"], progress_bar=False)
 print(robust)
 
@@ -111,8 +111,8 @@ print(robust)
 # %%
 with warnings.catch_warnings(record=True) as heard:
     warnings.simplefilter("always", GVIWarning)
-    gvi.fit(key, stars["x"], y=stars["y"], max_steps=20, progress_bar=False)
-print(*(each.message for each in heard if each.category is GVIWarning))
+    GVI(model).fit(key, stars["x"], y=stars["y"], max_steps=20, progress_bar=False)
+print(*(each.message for each in heard if issubclass(each.category, GVIWarning)))
 
 # %% [markdown]
 # ## The discounted rows
@@ -137,15 +137,15 @@ plt.show()
 # `sweep` fits each setting with one compiled program.
 
 # %%
-betas = [0.0, 0.5] if SMALL else [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75]
+betas = [0.0, 0.75] if SMALL else [0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75]
 sweep = gvi.sweep(key, stars["x"], y=stars["y"], losses=[*map(BetaLoss, betas)], progress_bar=False)
 print(sweep)
 sweep.plot(var_names=["slope", "sigma"])
 plt.show()
 
 # %% [markdown]
-# It does. Up to β = 0.3 the giants still win, and from 0.4 the answer is steady. Report both, and why you
-# prefer one.
+# It does. Up to β = 0.3 the giants still win. At 0.4 and 0.5 both lines are plausible, so the slope's
+# interval is wide, and at 0.75 only the rising one is left. Report both, and why you prefer one.
 #
 # ## On to ArviZ
 #

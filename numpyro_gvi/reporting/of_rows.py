@@ -31,7 +31,8 @@ def _of_covariates(result: Result) -> Iterator[str]:
                 f"The rows of {name} with unusual covariates disagree with the others, so the surprising "
                 "ones among them lost their weight."
             )
-        if unusual.any():
+        # In a series, an outlier is a covariate itself.
+        if unusual.any() and name not in getattr(result.own.program.model, "mended_sites", ()):
             others = discounted & ~unusual
             yield f"Discounted, with unusual covariates: {result.rows_text(name, unusual)}." + (
                 f" With a surprising response only: {result.rows_text(name, others)}." * bool(others.any())

@@ -42,6 +42,8 @@ def frame_of(columns: dict[str, np.ndarray], labels: np.ndarray | None, axes: An
             for name, own in columns.items()
         },
         index,
+        # A float32 prints its rounding.
+        dtype=float,
     )
 
 

@@ -16,7 +16,7 @@ from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.result.choices import PowerCurve
 from numpyro_gvi.robust.screening import COSTLY, Screened
-from numpyro_gvi.robust.surprise import Surprises
+from numpyro_gvi.robust.surprise import Rows, Surprises
 from numpyro_gvi.tracing.layout import Layout
 
 POWERS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.7)
@@ -64,8 +64,11 @@ def _objective(energy: Energy, surprises: Surprises) -> float:
 
 
 @np.errstate(all="ignore")  # An outlier's log-loss may overflow.
-def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray) -> PowerCurve:
-    """``plain_start`` is a point from which to seek the log-loss's fit to all rows."""
+def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray, ordinary: Rows) -> PowerCurve:
+    """``plain_start`` is a point from which to seek the log-loss's fit to all rows.
+
+    ``ordinary`` has the weight that a row would keep for its covariates, if it is an outlier.
+    """
     surprises, fit = screened.surprises, screened.fit
     energy, layout = surprises.energy, surprises.energy.layout
     powers = power_scale(layout, sites) * np.array(POWERS)
@@ -78,7 +81,11 @@ def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray) -
         sds = np.linalg.norm(slopes, axis=1)
         points, _, pull_back = surprises.frame(surprises.with_scales_held[: 2 * energy.lanes])
         outliers = {name: 1.0 * screened.outliers[name] for name in sites}
-        apart = 0.0 if plain is None else np.max((plain.loc - fit.loc)[top] ** 2 / sds**2)
+
+        def distance(other: Settled) -> float:
+            return np.max((other.loc - fit.loc)[top] ** 2 / sds**2)
+
+        apart, pulls, energies = 0.0 if plain is None else distance(plain), bias.copy(), []
         rival = plain and Surprises(energy, sites, plain)
         for place, power in enumerate(powers):
             own = energy.with_power(sites, power).following(fit.loc, fit.loc[None])[0]
@@ -86,9 +93,15 @@ def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray) -
             gradients = theirs.gradients(points, np.isin(energy.sites, sites)).astype(float)
             pull = np.mean(pull_back(gradients) - pull_back(np.zeros_like(gradients)), 0)
             bias[place] = np.nan_to_num(np.max((slopes @ pull / sds) ** 2), nan=1e30, posinf=1e30)
+            pulls[place], energies = bias[place], [*energies, own]
             # A slight pull says nothing of another minimum, where the outliers have been taken in.
             if rival and _objective(own, rival) - _objective(own, surprises) < min(_SAFE, apart / 4):
                 bias[place] = max(bias[place], apart) if power else apart
+        # The plain fit may be nearly as good, and yet no minimum. Before doubting, see where it leads.
+        kept = {k: np.where(screened.outliers[k], own, 1).astype(energy.dtype) for k, own in ordinary.items()}
+        for place in range(1, len(powers)) if plain and not _has_a_remedy(bias) else ():
+            if reached := plain and settled(energies[place].with_rules(ordinary=kept), plain.loc, plain.root):
+                bias[place] = max(pulls[place], distance(reached))
     errors = bias + variance
     best = np.argmin(errors) if _has_a_remedy(bias) else -1
     return PowerCurve(float(powers[best]), powers, bias / variance[best], variance / variance[best])

@@ -169,7 +169,7 @@ def defended(problem: Problem, asked: Objective, solve: Solve) -> Result:
     if found and pilot:
         first, found = found, found if layout.plates else without_feedback(found)
         survey = pilot.start and pilot.start.survey
-        curve = curve and power_curve(found, choosing, survey.plain if survey else found.fit.loc)
+        curve = curve and power_curve(found, choosing, survey.plain if survey else found.fit.loc, ordinary)
         if found is not first and (curve is None or curve.chosen):
             problem = mended_problem(problem, first, found)
     objective = problem.objective.with_power(layout, choosing, curve.chosen) if curve else problem.objective

@@ -8,7 +8,7 @@ from numpyro import sample
 
 from numpyro_gvi import GVI, Batches, BetaLoss, GammaLoss, GVIError
 from tests.diagnostics.cases import CLEAN, DIRTY, ROWS, estimate, location
-from tests.models import KEY, NEWCOMB, fit, regression
+from tests.models import KEY, NEWCOMB, STARS, fit, regression
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,32 @@ def test_dirty_data_gets_a_power_that_ignores_the_outliers(dirty):
     mean, sd = estimate(dirty)
     assert dirty.status == "converged" and dirty.power_curve.chosen >= 0.2
     assert abs(mean) < 0.2 * sd and DIRTY.mean() > 4 * sd
+
+
+@pytest.mark.slow
+def test_a_plain_fit_that_is_no_minimum_casts_no_doubt():
+    """The four giant stars turn the plain line round, and score nearly as well there at any power."""
+    (x, y), dwarfs = STARS, STARS[0][:, 1] > 3.6
+    posterior, slope = (
+        fit(regression, x, y, loss=BetaLoss("auto")),
+        np.linalg.lstsq(x[dwarfs], y[dwarfs])[0][1],
+    )
+    found = posterior.summary().loc["b[1]"]
+    assert not posterior.notes and found["mean"] == pytest.approx(slope, abs=found["sd"])
+
+
+@pytest.mark.slow
+def test_wrong_labels_that_lose_their_weight_cast_no_doubt():
+    def model(x, y):
+        sample("y", dist.Bernoulli(logits=sample("b", dist.Normal(0, 5)) * x), obs=y)
+
+    random = np.random.default_rng(0)
+    x = random.normal(size=300)
+    y = random.random(300) < 1 / (1 + np.exp(-1.5 * x))
+    x[:20], y[:20] = 4 + x[:20] / 2, False
+    posterior = fit(model, x, y, loss=BetaLoss("auto"))
+    found = posterior.summary().loc["b"]
+    assert not posterior.notes and found["mean"] == pytest.approx(1.5, abs=2 * found["sd"])
 
 
 def test_the_choice_is_recorded(dirty):
