@@ -169,14 +169,28 @@ def ragged_chains():
     scan(step, jnp.zeros(2, int), jnp.arange(4))
 
 
+def by_one_chain(mu, readings=READINGS[0]):
+    belief = np.array([1.0, 0.0])
+    for y in readings:
+        belief = belief @ MOVES * stats.norm.pdf(y, mu[:, None] + [0, 2])
+    return belief.sum(1)
+
+
 def by_the_forward_algorithm(mu):
-    likelihood = 1.0
-    for readings, length in zip(READINGS, LENGTHS, strict=True):
-        belief = np.array([1.0, 0.0])
-        for y in readings[:length]:
-            belief = belief @ MOVES * stats.norm.pdf(y, mu[:, None] + [0, 2])
-        likelihood = likelihood * belief.sum(1)
-    return likelihood
+    return by_one_chain(mu) * by_one_chain(mu, READINGS[1, :2])
+
+
+def noisy_states(prior_reads="nothing"):
+    """The prior of a step's noise reads nothing, or the state of that step or of an earlier one."""
+
+    def step(last, y):
+        state = sample("state", dist.Categorical(jnp.asarray(MOVES)[last]))
+        shift = {"nothing": 0.0, "this": state, "earlier": last}[prior_reads]
+        sample("y", dist.Normal(mu + 2 * state + sample("noise", dist.Normal(shift, 0.6)), 0.8), obs=y)
+        return state, None
+
+    mu = sample("mu", dist.Normal(0, 1))
+    scan(step, 0, jnp.asarray(READINGS[0]))
 
 
 def missing_labels():
@@ -195,12 +209,19 @@ def by_the_one_missing_label(mu):
     ("model", "likelihood"),
     [
         pytest.param(ragged_chains, by_the_forward_algorithm, marks=slow),
+        pytest.param(noisy_states, by_one_chain, marks=slow),
         (missing_labels, by_the_one_missing_label),
     ],
 )
-def test_a_masked_discrete_latent_is_summed_out(model, likelihood):
+def test_states_are_summed_out_under_masks_and_beside_continuous_latents(model, likelihood):
     mu = np.linspace(-5, 5, 2001)
     weights = likelihood(mu) * stats.norm.pdf(mu)
     mean = np.average(mu, weights=weights)
     sd = np.sqrt(np.average((mu - mean) ** 2, weights=weights))
     assert fit(model).summary().loc["mu", ["mean", "sd"]].tolist() == pytest.approx([mean, sd], abs=0.07 * sd)
+
+
+@pytest.mark.parametrize("prior_reads", ["this", "earlier"])
+def test_a_prior_that_reads_a_hidden_state_is_refused(prior_reads):
+    with pytest.raises(GVIError, match=r"prior of 'noise' depends on the discrete \['state'\]"):
+        fit(noisy_states, prior_reads)

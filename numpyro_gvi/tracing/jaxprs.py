@@ -44,6 +44,40 @@ def body_of(equation: Any) -> Any:
     return bodies[0] if len(bodies) == 1 and counts[0] == counts[1] else None
 
 
+def _alike(outer: list[Any], inner: list[Any]) -> int:
+    return sum(one.aval.ndim == other.aval.ndim for one, other in zip(outer, inner, strict=True))
+
+
+def _reached(jaxpr: Any, inputs: list[frozenset[str]]) -> list[frozenset[str]]:
+    known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
+    for equation in jaxpr.eqns:
+        given, body = [known.get(id(own), frozenset()) for own in equation.invars], body_of(equation)
+        if (name := equation.primitive.name) == "scan" and body is not None:
+            # The constants and then the carry come first, and only they have no axis of steps.
+            end, count = _alike(equation.invars, body.invars), _alike(equation.outvars, body.outvars)
+            carried = slice(end - count, end)
+            while True:
+                made = _reached(body, given)
+                grown = [old | new for old, new in zip(given[carried], made, strict=False)]
+                if grown == given[carried]:
+                    break
+                given[carried] = grown
+            made[: len(grown)] = grown
+        elif name in ("jit", "pjit") and body is not None:
+            made = _reached(body, given)
+        else:
+            made = [frozenset().union(*given)] * len(equation.outvars)
+        known.update(zip(map(id, equation.outvars), made, strict=True))
+    return [known.get(id(own), frozenset()) for own in jaxpr.outvars]
+
+
+def provenance_in_scans(fn: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Any:
+    """For each leaf of the result, the inputs that it reads. NumPyro's has all of a ``scan`` read all."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(inputs)
+    found = _reached(_open(traced), [frozenset([name]) for name in sorted(inputs)])
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+
 class Sources:
     """The equations that a jaxpr's variables come from, each within its own ``jit``, loop or branch."""
 

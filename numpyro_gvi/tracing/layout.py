@@ -16,6 +16,7 @@ from numpyro.distributions.transforms import Transform, ZeroSumTransform
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.gaussian_forms import same_map
+from numpyro_gvi.tracing.jaxprs import provenance_in_scans
 from numpyro_gvi.tracing.model_run import ModelRun, is_continuous_latent, is_latent, scale_of, to_support
 from numpyro_gvi.tracing.plates import Subsampled, subsampled_plates
 from numpyro_gvi.tracing.private import is_scanned, provenance
@@ -223,11 +224,26 @@ def _union(sets: Any) -> frozenset[str]:
     return frozenset().union(*jax.tree.leaves(sets))
 
 
+def _drop_unread_states(
+    sources: Any, run: ModelRun, run_with: Callable[[dict[str, Array]], ModelRun]
+) -> None:
+    """A prior does not depend on a discrete latent just because they share a ``scan``."""
+    sites = {name: site for name, site in run.sites.items() if is_latent(site)}
+    discrete = {name: site["value"] for name, site in sites.items() if not is_continuous_latent(site)}
+    doubted = [name for name in sites if _union(sources[name].get("prior")) & set(discrete)]
+    if doubted:
+        reads = provenance_in_scans(lambda given: _dependencies(run_with(given)), discrete)
+        for name in doubted:
+            unread = set(discrete) - _union(reads[name])
+            sources[name] = jax.tree.map(lambda own, unread=unread: own - unread, sources[name])
+
+
 def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
     """Lay out the model that ``run_with`` runs at given values of some latents. Call it while tracing."""
     run = run_with({})
     values = {name: site["value"] for name, site in run.sites.items() if is_latent(site)}
     sources = provenance(lambda **given: _dependencies(run_with(given)), **values) if values else {}
+    _drop_unread_states(sources, run, run_with)
     plates = subsampled_plates(run.sites)
     latents, axes, shapes = {}, {}, {}
     for name, site in run.sites.items():
