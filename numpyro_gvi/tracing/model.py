@@ -100,6 +100,10 @@ class BoundModel(Keyed):
         #: The size of the largest array that it makes, such as a kernel matrix, if that outgrows its data.
         self.widest = widest(traced)
 
+    def __deepcopy__(self, memo: Any) -> "BoundModel":
+        """It never changes, and a jaxpr cannot be copied. A Laplace guide holds one."""
+        return self
+
     def _executed(
         self,
         data: Data,
