@@ -7,6 +7,8 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
+from numpyro_gvi.foundation.compiling import exact_products
+
 matplotlib.use("Agg")
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -24,6 +26,13 @@ def precision(request):
     """Run the test in both float widths."""
     with jax.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_public_call():
+    """Tests that call the package's inner functions get the same digits on an accelerator."""
+    with exact_products():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

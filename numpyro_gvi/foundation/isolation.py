@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from numpyro_gvi.foundation.compiling import exact_products
+
 T = TypeVar("T", bound=type)
 #: NumPyro has one stack of handlers for the whole process. Whoever puts a handler on it holds this.
 HANDLERS = threading.RLock()
@@ -23,7 +25,7 @@ def _undebugged(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         _calls[0] += 1
-        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False), exact_products():
             return method(*args, **kwargs)
 
     return call
@@ -32,7 +34,8 @@ def _undebugged(method: Callable[..., Any]) -> Callable[..., Any]:
 def undebugged(kind: T) -> T:
     """The class, with public members that ignore ``disable_jit``, ``debug_nans`` and ``debug_infs``.
 
-    A healthy fit tries points where the model is not finite, and marks masked rows with NaN.
+    A healthy fit tries points where the model is not finite, and marks masked rows with NaN. They also
+    multiply matrices with all digits, so that no result depends on the device.
     """
     for name, member in list(vars(kind).items()):
         if name.startswith("_") and "repr" not in name:

@@ -30,7 +30,7 @@ def test_the_oldest_program_is_freed(monkeypatch):
         assert double(static, 1.0) == double(static, 1.0) == 2
         gc.collect()
         alive.append(len(jax.devices()[0].client.live_executables()))
-    assert len(traces) == 8 and alive[0] < alive[1] == alive[-1]
+    assert len(traces) == 8 and alive[0] < alive[2] == alive[-1]
 
 
 def test_a_stale_array_costs_the_user_no_compiled_code():
