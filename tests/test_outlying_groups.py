@@ -140,14 +140,14 @@ def test_a_new_group_is_a_sound_one_and_a_file_keeps_the_option(tolerant, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.RoughGeometry")
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.Unreliable")
 @pytest.mark.parametrize("centred", [True, False])
 @pytest.mark.parametrize("shifts", [(), (20,), (-1000,), (30, 30), (40, -25, 60)])
 def test_either_form_and_groups_that_hide_each_other(centred, shifts):
     posterior = tolerant_fit(CLINIC, shifted(*shifts), centred=centred, names={"clinic": NAMES})
     assert_near(posterior, by_quadrature(shifted(*shifts), WILD_SHARE)[0])
     # A sound group's z has a long tail, towards a smaller spread under which it would be wild.
-    assert all(note.code == "RoughGeometry" and not centred for note in posterior.notes)
+    assert posterior.notes == [] or (posterior.status == "unreliable" and not centred and len(shifts) > 1)
     weights = posterior.group_weights()["clinic"]
     assert list(weights.index[weights < 0.5]) == list(NAMES[2 : 2 + len(shifts)])
 
@@ -176,6 +176,7 @@ def test_without_the_option_a_note_names_the_group_and_the_option(centred):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.OutlyingGroup")
 def test_a_group_whose_rows_are_all_discounted_is_named():
     def tight(clinic, y):
         mu, tau = numpyro.sample("mu", dist.Normal(0, 50)), numpyro.sample("tau", dist.HalfNormal(1))

@@ -85,7 +85,7 @@ def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray, o
         def distance(other: Settled) -> float:
             return np.max((other.loc - fit.loc)[top] ** 2 / sds**2)
 
-        apart, pulls, energies = 0.0 if plain is None else distance(plain), bias.copy(), []
+        apart, pulls, energies = 0.0 if plain is None else distance(plain), bias.copy(), list[Energy]()
         rival = plain and Surprises(energy, sites, plain)
         for place, power in enumerate(powers):
             own = energy.with_power(sites, power).following(fit.loc, fit.loc[None])[0]
