@@ -45,16 +45,17 @@ def name_rows(ax: Any, places: np.ndarray, values: np.ndarray, priority: np.ndar
     boxes: list[Any] = []
     for row in np.argsort(-priority, kind="stable")[:_NAMED]:
         point = places[row], values[row]
-        leftwards = ax.transData.transform(point)[0] > ax.bbox.x0 + 0.55 * ax.bbox.width
         label = ax.annotate(
             as_text(str(names[row])),
             point,
-            (-2 if leftwards else 2, 3),
+            (0, 3),
             textcoords="offset points",
-            horizontalalignment="right" if leftwards else "left",
+            horizontalalignment="center",
             fontsize="x-small",
             in_layout=False,
         )
+        if (box := label.get_window_extent()).x0 < ax.bbox.x0 or box.x1 > ax.bbox.x1:
+            label.set_horizontalalignment("left" if box.x0 < ax.bbox.x0 else "right")
         box, size = label.get_window_extent().padded(page.dpi / 50), label.get_fontsize()
         lifted = (box.translated(0, level * _LINE * size * page.dpi / 72) for level in range(_NAMED))
         clear = (own for own in lifted if not own.count_overlaps(boxes) and own.y1 < ax.bbox.y1)
@@ -63,9 +64,7 @@ def name_rows(ax: Any, places: np.ndarray, values: np.ndarray, priority: np.ndar
             continue
         boxes.append(found)
         if rise := (found.y0 - box.y0) * 72 / page.dpi:
-            label.xyann = label.xyann[0], label.xyann[1] + rise
-            line = {"arrowstyle": "-", "color": "0.8", "linewidth": 0.5, "shrinkA": 0}
-            ax.annotate("", point, (0, 3 + rise), textcoords="offset points", arrowprops=line, zorder=1)
+            label.xyann = 0, 3 + rise
 
 
 def plot_objective(losses: np.ndarray, ax: Any) -> Any:
@@ -102,6 +101,8 @@ def plot_weights(name: str, weights: np.ndarray, index: np.ndarray | None, ax: A
 def plot_power(curve: PowerCurve | None, ax: Any) -> Any:
     if curve is None:
         raise GVIError('This fit chose no power. Fit with BetaLoss("auto") or GammaLoss("auto").')
+    if not len(curve.powers):
+        raise GVIError(f"This fit took the default power, {curve.chosen:g}, so it has no curve to plot.")
     ax = new_axes(ax, (5, 3.2))
     ax.plot(
         curve.powers, curve.squared_bias + curve.variance, "o-", color="C0", label="estimated squared error"

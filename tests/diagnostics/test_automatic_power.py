@@ -108,6 +108,8 @@ def test_batches_get_the_default_and_say_so():
     posterior = fit(location, batches, loss=BetaLoss("auto"))
     assert "The power 0.3 is the default" in posterior.provenance["power"]
     assert "default power" in str(posterior) and not posterior.notes
+    with pytest.raises(GVIError, match="took the default power"):
+        posterior.plot_power()
     assert abs(estimate(posterior)[0]) < 0.1
 
 
