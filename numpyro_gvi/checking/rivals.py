@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from numpyro_gvi.findings import Finding, RivalMinimum
-from numpyro_gvi.fitting.candidates import APART, MOST_FOR_MANY_STARTS
+from numpyro_gvi.fitting.candidates import APART, AT_REST, MOST_FOR_MANY_STARTS
 from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
 from numpyro_gvi.fitting.search import find_start
 from numpyro_gvi.problem.thinning import thinned
@@ -15,6 +15,12 @@ from numpyro_gvi.tracing.contamination import outlying_names
 
 # Another minimum is a rival if it has at least exp(-2) of the fit's mass.
 _MARGIN = 2
+
+
+def _has_ridge(result: Result, point: np.ndarray, fit: np.ndarray) -> bool:
+    """A search that holds some scales, or that stalls, may end on the slope of the fit's own minimum."""
+    energies = result.own.energy.values(point + np.linspace(0, 1, 32)[:, None] ** 2 * (fit - point))
+    return bool(energies.max() > energies[0] + AT_REST)
 
 
 def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[Finding]:
@@ -42,7 +48,8 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     # A minimum belongs to the fit if it is near the guide's draws, in the best minimum's own sds.
     places = loc[None] if draws is None else draws[:1024].astype(float)
     own, theirs = (np.linalg.lstsq(root, (points - loc).T)[0].T for points in (places, minima))
-    distances = scipy.spatial.distance.cdist(theirs, own).min(1)
+    gaps = scipy.spatial.distance.cdist(theirs, own)
+    distances = gaps.min(1)
     nearest = np.argmin(distances)
     apart = np.linalg.norm(theirs - theirs[nearest], axis=1) > APART
     # A mixture's components in another order are the same answer.
@@ -56,9 +63,10 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     rivals = np.flatnonzero(
         apart & (distances > APART + distances[nearest]) & (scores < scores[nearest] + _MARGIN)
     )
-    if not rivals.size:
+    ranked = rivals[np.argsort(scores[rivals])]
+    rival = next((k for k in ranked if _has_ridge(result, minima[k], places[gaps[k].argmin()])), None)
+    if rival is None:
         return
-    rival = rivals[np.argmin(scores[rivals])]
     where = np.argmax(np.abs(minima[rival] - minima[nearest]) / np.linalg.norm(root, axis=1))
     rise = scores[rival] - scores[nearest]
     how = f"better ({-rise:.1f} lower)" if rise < -_MARGIN else f"nearly as good ({max(rise, 0):.1f} higher)"

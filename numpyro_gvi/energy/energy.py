@@ -184,19 +184,9 @@ class Energy:
 
     def expansion(self, point: Any, vectors: Any, term: Any = None, scored: bool = False) -> Expansion:
         """The gradient, and the Hessian times each row of ``vectors``. Those should be about an sd long."""
-        xp, point = self.steering.xp, self._floats(point)
+        point = self._floats(point)
         if not self._has_curvature:
-            step, count = _DIFFERENCE, len(vectors)
-            points = point + xp.concatenate([step * vectors, -step * vectors, 0 * vectors[:1]])
-
-            def read(found: Evaluation) -> Any:
-                rows = [own.losses.reshape(len(found.parts), -1) for own in found.rows.values() if scored]
-                return found.gradient, xp.hstack([found.parts[:, :0], *rows]), found.log_units
-
-            gradients, losses, units = self.at(points, read, term)
-            products, scores = ((own[:count] - own[count:-1]) / (2 * step) for own in (gradients, losses))
-            scores = scores / self.inputs.strength
-            return Expansion(gradients[-1], products, scores, {k: v[-1] for k, v in units.items()})
+            return self._by_differences(point, vectors, term, scored)
         weights = self.whole if term is None else self._floats(term)
         if self.steering is not ON_HOST:
             return self._expand(*self._fixed, point, weights, self._floats(vectors))
@@ -204,5 +194,22 @@ class Energy:
         blocks.reshape(-1, len(point))[: len(vectors)] = vectors
         found = [self._expand(*self._fixed, point, weights, block) for block in blocks]
         products = np.concatenate([each.products for each in found])[: len(vectors)]
+        # Second derivatives overflow first, as at a probability that is clamped near 0.
+        if not np.isfinite(products).all() and np.isfinite(found[0].gradient).all():
+            return self._by_differences(point, vectors, term, scored)
         scores = np.concatenate([each.scores for each in found])[: len(vectors)] if scored else None
         return Expansion(np.asarray(found[0].gradient), products, scores, ON_HOST.fetch(found[0].log_units))
+
+    def _by_differences(self, point: Any, vectors: Any, term: Any, scored: bool) -> Expansion:
+        xp = self.steering.xp
+        step, count = _DIFFERENCE, len(vectors)
+        points = point + xp.concatenate([step * vectors, -step * vectors, 0 * vectors[:1]])
+
+        def read(found: Evaluation) -> Any:
+            rows = [own.losses.reshape(len(found.parts), -1) for own in found.rows.values() if scored]
+            return found.gradient, xp.hstack([found.parts[:, :0], *rows]), found.log_units
+
+        gradients, losses, units = self.at(points, read, term)
+        products, scores = ((own[:count] - own[count:-1]) / (2 * step) for own in (gradients, losses))
+        scores = scores / self.inputs.strength
+        return Expansion(gradients[-1], products, scores, {k: v[-1] for k, v in units.items()})

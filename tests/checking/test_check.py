@@ -1,6 +1,7 @@
 """The check, on guides that are known to be wrong, and on posteriors that nothing can reach."""
 
 import re
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from scipy import stats
 
 from numpyro_gvi import GVI, BetaLoss, GVIWarning, Posterior, Renyi, findings
 from numpyro_gvi.checking.improper import improper_posterior
+from numpyro_gvi.checking.rivals import rival_minimum
 from tests.models import KEY, Y, fit, normal_mean, quiet_fit
 
 MEAN, SD = 0.04, 0.2**0.5
@@ -211,3 +213,10 @@ def test_only_what_the_model_treats_as_periodic_wraps(period, wraps):
             density[grid < share * period].sum() / density.sum(), abs=0.05
         )
     assert (draws > 0.9 * period).any() == wraps
+
+
+def test_a_point_on_the_fits_own_slope_is_no_rival():
+    result = fit(normal_mean, Y)._source.result
+    start = result.problem.request.start
+    stalled = start._replace(minima=np.array([[0.04], [5.0]]), scores=np.zeros(2))
+    assert not list(rival_minimum(replace(result, problem=result.problem.changed(start=stalled))))

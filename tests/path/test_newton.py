@@ -3,10 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
+from numpyro.infer.util import log_density
 
+from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.fitting.newton import Surface, at_rest, descend, minimise, trusted_basis
 from numpyro_gvi.foundation.steering import ON_HOST
+from numpyro_gvi.objective import GeneralizedELBO
+from numpyro_gvi.tracing.model import bind_model
 
 
 @pytest.fixture(params=["on the host", "in a trace"])
@@ -57,3 +63,15 @@ def test_descent_is_blind_to_scales():
     scales = np.array([1e-3, 1, 1e3])
     point = descend(jax.grad(lambda x: jnp.sum((x / scales - 1) ** 2)), jnp.zeros(3), 150)
     np.testing.assert_allclose(point, scales, rtol=1e-3)
+
+
+def test_a_curvature_that_overflows_is_taken_from_gradients():
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(0, 1))
+        ruled_out = jnp.log(jnp.clip(0 * mu, 1e-37))
+        numpyro.factor("y", jnp.logaddexp(ruled_out, -2 * (mu - 1) ** 2))
+
+    bound, data = bind_model(model, (), {})
+    assert np.isnan(jax.hessian(lambda mu: log_density(model, (), {}, {"mu": mu})[0])(0.5))
+    found = Energy.of(bound, GeneralizedELBO().objective, data, {}).expansion(np.array([0.5]), np.eye(1))
+    np.testing.assert_allclose([found.gradient[0], found.products[0, 0]], [-1.5, 5], rtol=1e-4)
