@@ -9,11 +9,12 @@ import pytest
 from numpyro import handlers, plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import TraceEnum_ELBO
+from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
-from numpyro_gvi import BetaLoss, GammaLoss, GeneralizedELBO, GVIError, LogLoss
+from numpyro_gvi import AutoMixture, BetaLoss, GammaLoss, GeneralizedELBO, GVIError, LogLoss
 from tests import zoo
-from tests.models import KEY, fit
+from tests.models import KEY, fit, quiet_fit
 
 slow = pytest.mark.slow
 Y, COUNTS, MU, POWER = np.array([0.3, 9.2, -4.0, 40.0]), np.array([0, 3, 0, 25]), 0.4, 0.5
@@ -225,3 +226,28 @@ def test_states_are_summed_out_under_masks_and_beside_continuous_latents(model, 
 def test_a_prior_that_reads_a_hidden_state_is_refused(prior_reads):
     with pytest.raises(GVIError, match=r"prior of 'noise' depends on the discrete \['state'\]"):
         fit(noisy_states, prior_reads)
+
+
+@slow
+def test_a_mixture_guide_finds_both_sides_of_a_discrete_switch():
+    def model():
+        mu = sample("mu", dist.Normal(0, 3))
+        sample("y", dist.Normal(mu * (2 * sample("side", dist.Bernoulli(0.7)) - 1), 0.3), obs=2.0)
+
+    draws = fit(model, guide=AutoMixture(model)).sample(KEY, 4000)
+    assert np.mean(draws["mu"] > 0) == pytest.approx(0.7, abs=0.04)
+    np.testing.assert_array_equal(draws["side"], draws["mu"] > 0)
+
+
+@slow
+def test_a_mixture_guide_leaves_the_states_of_a_scan_to_the_sum():
+    found, wanted = (
+        quiet_fit(ragged_chains, guide=guide).summary().loc["mu"]
+        for guide in (AutoMixture(ragged_chains), None)
+    )
+    assert found["mean"] == pytest.approx(wanted["mean"], abs=0.3 * wanted["sd"])
+
+
+def test_a_stock_autoguide_refuses_discrete_latents_as_in_svi():
+    with pytest.raises(ValueError, match="discrete"):
+        fit(zoo.shared_switch, guide=AutoNormal(zoo.shared_switch))
