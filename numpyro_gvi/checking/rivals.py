@@ -5,10 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import scipy
 
+from numpyro_gvi.checking.check import guide_draws
 from numpyro_gvi.findings import Finding, RivalMinimum
 from numpyro_gvi.fitting.candidates import APART, AT_REST, MOST_FOR_MANY_STARTS
 from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
 from numpyro_gvi.fitting.search import find_start
+from numpyro_gvi.guides.default import DefaultGuide
 from numpyro_gvi.problem.thinning import thinned
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.tracing.contamination import outlying_names
@@ -46,6 +48,8 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
         return
     minima, scores = minima[np.isfinite(scores)], scores[np.isfinite(scores)]
     # A minimum belongs to the fit if it is near the guide's draws, in the best minimum's own sds.
+    if draws is None and type(program.guide) is DefaultGuide:
+        draws = guide_draws(result.own)[0]
     places = loc[None] if draws is None else draws[:1024].astype(float)
     own, theirs = (np.linalg.lstsq(root, (points - loc).T)[0].T for points in (places, minima))
     gaps = scipy.spatial.distance.cdist(theirs, own)

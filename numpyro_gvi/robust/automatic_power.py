@@ -80,7 +80,7 @@ def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray, o
         slopes, plain = _slopes(surprises, top), _plain_fit(screened, plain_start)
         sds = np.linalg.norm(slopes, axis=1)
         points, _, pull_back = surprises.frame(surprises.with_scales_held[: 2 * energy.lanes])
-        outliers = {name: 1.0 * screened.outliers[name] for name in sites}
+        kept = {k: np.where(screened.outliers[k], own, 1).astype(energy.dtype) for k, own in ordinary.items()}
 
         def distance(other: Settled) -> float:
             return np.max((other.loc - fit.loc)[top] ** 2 / sds**2)
@@ -89,7 +89,12 @@ def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray, o
         rival = plain and Surprises(energy, sites, plain)
         for place, power in enumerate(powers):
             own = energy.with_power(sites, power).following(fit.loc, fit.loc[None])[0]
-            theirs = own.with_rules(ordinary=own.objective.rules.ordinary | outliers)
+            # The log-loss has no rule for covariates.
+            own = own.with_rules(ordinary=own.objective.rules.ordinary | kept) if power else own
+            weights = own.objective.rules.ordinary
+            theirs = own.with_rules(
+                ordinary=weights | {k: screened.outliers[k] * weights.get(k, 1.0) for k in sites}
+            )
             gradients = theirs.gradients(points, np.isin(energy.sites, sites)).astype(float)
             pull = np.mean(pull_back(gradients) - pull_back(np.zeros_like(gradients)), 0)
             bias[place] = np.nan_to_num(np.max((slopes @ pull / sds) ** 2), nan=1e30, posinf=1e30)
@@ -98,9 +103,8 @@ def power_curve(screened: Screened, sites: list[str], plain_start: np.ndarray, o
             if rival and _objective(own, rival) - _objective(own, surprises) < min(_SAFE, apart / 4):
                 bias[place] = max(bias[place], apart) if power else apart
         # The plain fit may be nearly as good, and yet no minimum. Before doubting, see where it leads.
-        kept = {k: np.where(screened.outliers[k], own, 1).astype(energy.dtype) for k, own in ordinary.items()}
         for place in range(1, len(powers)) if plain and not _has_a_remedy(bias) else ():
-            if reached := plain and settled(energies[place].with_rules(ordinary=kept), plain.loc, plain.root):
+            if reached := plain and settled(energies[place], plain.loc, plain.root):
                 bias[place] = max(pulls[place], distance(reached))
     errors = bias + variance
     best = np.argmin(errors) if _has_a_remedy(bias) else -1

@@ -11,7 +11,7 @@ from numpyro_gvi.fitting.by_curvature import Settled
 from numpyro_gvi.fitting.dispersal import component_count
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature, to_search
 from numpyro_gvi.fitting.landscape import robust_sites
-from numpyro_gvi.fitting.leverage import ordinariness
+from numpyro_gvi.fitting.leverage import UNUSUAL
 from numpyro_gvi.fitting.search import Start, rescored
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
@@ -89,7 +89,7 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
         # The search may have seen only a sample of the rows.
         is_whole = all(survey.remote[name].shape == layout.observed[name].shape for name in counted)
         remote = survey.remote if is_whole else remote_rows(fitted) if rows_disagree(survey) else {}
-        ordinary = {name: ordinariness(remote[name]) for name in counted if remote}
+        ordinary = {name: 1.0 * (remote[name] <= UNUSUAL) for name in counted if remote}
     if survey and chooses and (rival := better_fit(survey, spread, layout)) is not None:
         loc = survey.points[rival]
     elif survey and rows_disagree(survey):

@@ -41,12 +41,8 @@ class Screened(NamedTuple):
         return any(rows.any() for rows in self.outliers.values())
 
 
-def _outliers(energy: Energy, surprises: Rows, suspects: Rows) -> Rows:
-    found = {}
-    for name, own in surprises.items():
-        rarity = chances(energy, name, own)
-        found[name] = too_rare(rarity) | too_rare(np.where(suspects.get(name, False), rarity, np.nan))
-    return found
+def _outliers(energy: Energy, surprises: Rows, convicted: Rows) -> Rows:
+    return {k: too_rare(chances(energy, k, own)) | convicted.get(k, False) for k, own in surprises.items()}
 
 
 def _fitted(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | None:
@@ -69,7 +65,7 @@ def _fitted(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | None:
 
 
 def _iterated(
-    energy: Energy, weights: Rows, start: tuple[np.ndarray, np.ndarray], suspects: Rows, by_steps: Any
+    energy: Energy, weights: Rows, start: tuple[np.ndarray, np.ndarray], convicted: Rows, by_steps: Any
 ) -> Screened | None:
     found = None
     for _ in range(_ROUNDS_IF_COSTLY if energy.cost > COSTLY else _MOST_ROUNDS):
@@ -77,7 +73,7 @@ def _iterated(
         if (fit := _fitted(plain, *start) or (by_steps and by_steps(plain))) is None:
             break
         surprises, before, start = Surprises(energy, list(weights), fit), weights, (fit.loc, fit.root)
-        outliers, weights = _outliers(energy, surprises.predictive, suspects), {}
+        outliers, weights = _outliers(energy, surprises.predictive, convicted), {}
         for name, rows in outliers.items():
             # A small group comes back by Student's weights, so that its own rows can outvote a wild one.
             limit = most_by_chance(energy, name)
@@ -92,13 +88,13 @@ def _iterated(
     return found
 
 
-def _with_mild_ones_back(found: Screened, suspects: Rows) -> Screened:
+def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     """Rows that surprise for one shared reason, as a small group's do, cost little to take in together."""
     surprises, fit, energy = found.surprises, found.fit, found.surprises.energy
     mild = {
         name: rows
         & (surprises.predictive[name] < _MILD * most_by_chance(energy, name))
-        & ~suspects.get(name, np.False_)
+        & ~convicted.get(name, np.False_)
         for name, rows in found.outliers.items()
     }
     if sum(map(np.sum, mild.values())) < 2 or energy.cost > COSTLY:
@@ -114,17 +110,21 @@ def _with_mild_ones_back(found: Screened, suspects: Rows) -> Screened:
         price += own.sum() * (most_by_chance(energy, name) - np.log(max(found.outliers[name].sum(), 1)))
     if not cost < _CHEAP * price:
         return found
-    return _iterated(energy, weights, (wider.loc, wider.root), suspects, None) or found
+    return _iterated(energy, weights, (wider.loc, wider.root), convicted, None) or found
 
 
 def screened(
     energy: Energy, sites: list[str], loc: np.ndarray, root: np.ndarray, suspects: Rows, by_steps: Any = None
 ) -> Screened | None:
-    """From a robust start; None if no fit is found. ``suspects`` are also tested among themselves.
+    """From a robust start; None if no fit is found. ``suspects`` are also tested among themselves, once.
 
     ``by_steps`` fits an energy where curvature cannot.
     """
     first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
-    weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, suspects).items()}
-    found = _iterated(energy, weights, (loc, root), suspects, by_steps)
-    return found and _with_mild_ones_back(found, suspects)
+    # Such rows surprise only mildly. If a few came back, they would pull the fit towards the rest.
+    convicted = {
+        k: too_rare(np.where(own, chances(energy, k, first[k]), np.nan)) for k, own in suspects.items()
+    }
+    weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
+    found = _iterated(energy, weights, (loc, root), convicted, by_steps)
+    return found and _with_mild_ones_back(found, convicted)

@@ -35,7 +35,7 @@ def digest(text: str, arrays: list[Any]) -> Hashable:
     for array in arrays:
         if jnp.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
             # Inside a trace, even a constant key's words would be abstract.
-            with jax.ensure_compile_time_eval():
+            with jax.core.eval_context():
                 array = jax.random.key_data(array)
         hasher.update(np.ascontiguousarray(array).tobytes())
     return hasher.digest()

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import sample
@@ -142,3 +143,21 @@ def test_rows_exactly_on_a_line(precision):
         posterior = fit(regression, design(x), np.where(x == 7, 400, 3 + x / 2), loss=BetaLoss(0.5))
     assert posterior.status == "converged" and discounted(posterior) == [7]
     np.testing.assert_allclose(posterior.summary()["mean"][:2], [3, 0.5], atol=2e-3)
+
+
+@pytest.mark.slow
+def test_a_cluster_of_mildly_surprising_labels_never_flattens_the_slope():
+    def model(x, y, counted):
+        b = numpyro.sample("b", dist.Normal(0, 5).expand([2]).to_event(1))
+        numpyro.sample("y", dist.Bernoulli(logits=b[0] + b[1] * x).mask(counted), obs=y)
+
+    shifts, is_wrong = [], np.arange(100) < 10
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=100)
+        y = (rng.random(100) < 1 / (1 + np.exp(-1.5 * x))) * ~is_wrong * 1
+        x = np.where(is_wrong, 4 + x / 2, x)
+        found = fit(model, x, y, np.ones(100, bool), loss=BetaLoss("auto")).summary().loc["b[1]"]
+        clean = fit(model, x, y, ~is_wrong).summary().loc["b[1]"]
+        shifts.append(abs(found["mean"] - clean["mean"]) / clean["sd"])
+    assert np.median(shifts) < 0.3 and max(shifts) < 2
