@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import special, stats
 
+from numpyro_gvi import BetaLoss, Observation
 from numpyro_gvi.losses.integrals import log_power_integral
 
 KEY, STEP = jax.random.key(0), 1e-3
@@ -149,3 +150,13 @@ def test_the_beta_binomial_by_its_terms_and_by_its_integral(most, precision):
     np.testing.assert_allclose(
         slopes, [slope(exact), slope(lambda step: exact(0, step))], atol=1e-3, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("concentration", [1e8, 1e20, 1e31])
+def test_a_vast_concentration_in_a_regression_has_the_poissons_loss(concentration):
+    means = np.geomspace(0.3, 100, 200)
+    found, wanted = (
+        BetaLoss(0.5, 1.0).pointwise(Observation.of("y", law, means.astype(int)), jax.random.key(0))
+        for law in (dist.NegativeBinomial2(means, concentration), dist.Poisson(means))
+    )
+    np.testing.assert_allclose(found, wanted, atol=2e-4)

@@ -28,6 +28,8 @@ _ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(40)
 _HANDOVER = 15.5
 # Below this concentration nearly all the mass is at 0, and the gradient would overflow.
 _SMALLEST_SIZE = 1e-6
+# Above this, the law is a Poisson's to all digits.
+_LARGEST_SIZE = 1e18
 # Up to so many trials, adding every term costs less than the integral does.
 _LONGEST_RECURRENCE = 512
 
@@ -107,10 +109,17 @@ _WHOLE, _NONZERO = (tabulated(partial(_negative_binomial_sum, first)) for first 
 
 @rule(dist.GammaPoisson, dist.NegativeBinomialLogits)
 def _negative_binomial(d: Any) -> Route:
+    def parameters() -> tuple[Array, Array]:
+        # The table bounds the rate alone, which would change the mean.
+        share = jnp.where(
+            d.concentration > _LARGEST_SIZE, _LARGEST_SIZE / stop_gradient(d.concentration), 1.0
+        )
+        return d.concentration * share, d.rate * share
+
     return Route(
         STABLE_SUM,
-        lambda power, _: _WHOLE(power, d.concentration, d.rate),
-        log_nonzero_part=lambda power: _NONZERO(power, d.concentration, d.rate),
+        lambda power, _: _WHOLE(power, *parameters()),
+        log_nonzero_part=lambda power: _NONZERO(power, *parameters()),
     )
 
 
