@@ -45,6 +45,12 @@ def _outliers(energy: Energy, surprises: Rows, convicted: Rows) -> Rows:
     return {k: too_rare(chances(energy, k, own)) | convicted.get(k, False) for k, own in surprises.items()}
 
 
+def _convicted(chances: np.ndarray) -> np.ndarray:
+    """The more of the suspects are surely wrong, the less surprise makes another one likely so."""
+    sure = too_rare(chances)
+    return sure | (chances < sure.sum() / max(np.sum(~np.isnan(chances)), 1) / 2)
+
+
 def _fitted(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | None:
     """A Gaussian that begins far from some rows widens the noise for good, so the mode is found first."""
     if plain.layout.is_hierarchical or root.ndim == 1:
@@ -123,7 +129,7 @@ def screened(
     first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
     # Such rows surprise only mildly. If a few came back, they would pull the fit towards the rest.
     convicted = {
-        k: too_rare(np.where(own, chances(energy, k, first[k]), np.nan)) for k, own in suspects.items()
+        k: _convicted(np.where(own, chances(energy, k, first[k]), np.nan)) for k, own in suspects.items()
     }
     weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
     found = _iterated(energy, weights, (loc, root), convicted, by_steps)
