@@ -56,6 +56,8 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     distances = gaps.min(1)
     nearest = np.argmin(distances)
     apart = np.linalg.norm(theirs - theirs[nearest], axis=1) > APART
+    # One search's curvature can be off by a few nats. Those that ended at the fit's minimum have a vote each.
+    scores[nearest] = np.median(scores[~apart])
     # A mixture's components in another order are the same answer.
     sites = [program.layout.indices([name]) for name, own in program.layout.latents.items() if own.is_linear]
     if sites and not program.layout.is_hierarchical:

@@ -72,6 +72,7 @@ def test_a_curvature_that_overflows_is_taken_from_gradients():
         numpyro.factor("y", jnp.logaddexp(ruled_out, -2 * (mu - 1) ** 2))
 
     bound, data = bind_model(model, (), {})
-    assert np.isnan(jax.hessian(lambda mu: log_density(model, (), {}, {"mu": mu})[0])(0.5))
+    if not np.isnan(jax.hessian(lambda mu: log_density(model, (), {}, {"mu": mu})[0])(0.5)):
+        pytest.skip("This JAX's second derivative does not overflow here.")
     found = Energy.of(bound, GeneralizedELBO().objective, data, {}).expansion(np.array([0.5]), np.eye(1))
     np.testing.assert_allclose([found.gradient[0], found.products[0, 0]], [-1.5, 5], rtol=1e-4)
