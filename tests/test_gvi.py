@@ -183,6 +183,7 @@ def test_data_that_is_changed_in_place_is_never_stale(how):
     np.testing.assert_allclose([first, fit(model, *args).params["auto_loc"][0]], [0, 4], atol=0.02)
 
 
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.PriorConflict")
 def test_a_model_may_call_numpy_and_be_steered_by_its_arguments():
     def model(group, y, family, extra=None, *, width):
         mu = numpyro.sample("mu", getattr(dist, family)(0, width).expand([len(np.unique(group))]))
