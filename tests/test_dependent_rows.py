@@ -156,3 +156,21 @@ def test_a_garch_model_is_unharmed(seed):
     clean, dirty = (fit(garch, own, loss=LOSS) for own in (y, spiked(y, 50)))
     shifts = (dirty.summary()["mean"] - clean.summary()["mean"]) / clean.summary()["sd"]
     assert not dirty.notes and shifts.abs().max() < 1
+
+
+def test_a_covariate_that_shares_whole_numbers_with_the_response_is_no_copy_of_it():
+    def delays(x, arrival):
+        slope, noise = (
+            numpyro.sample("slope", dist.Normal(0, 5)),
+            numpyro.sample("noise", dist.HalfNormal(50)),
+        )
+        numpyro.sample("arrival", dist.Normal(slope * x[:, 0], noise), obs=arrival)
+
+    rng = np.random.default_rng(0)
+    departure = np.round(rng.exponential(40, 3000))
+    arrival = np.round(departure + rng.normal(0, 5, 3000) + 50 * (departure > 110))
+    posterior = fit(
+        delays, np.column_stack([departure, rng.normal(size=(3000, 2))]), arrival, loss=BetaLoss("auto")
+    )
+    assert "stands in" not in str(posterior) + str(posterior.provenance)
+    np.testing.assert_allclose(posterior.summary()["mean"], [1, 5], rtol=0.04)

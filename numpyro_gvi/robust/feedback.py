@@ -43,7 +43,7 @@ _ROUNDING = 1e-3
 # In nats: the stand-ins explain the rows this much worse only if the values did drive them.
 _WORSE = 3.0
 # A copy of the data holds at least this share of the values. A large covariate holds a few by chance.
-_COPIED = 0.25
+_COPIED, _LONGEST_RUN = 0.25, 12
 # At most this share of a copy are initial values. More are another column of the same array.
 _INITIAL = 0.05
 
@@ -96,6 +96,27 @@ def _beside(array: np.ndarray, shift: int) -> np.ndarray:
     return array + 1j * np.roll(array, shift, np.argmax(array.shape))
 
 
+def _follows(array: np.ndarray, sources: np.ndarray) -> bool:
+    """Whether the array repeats runs of the values that are too long for chance, where single ones recur."""
+    if len(np.unique(sources)) > sources.size / 2:
+        return True
+    random = np.random.default_rng(0)
+    series = array, sources, random.permutation(sources.ravel()).reshape(sources.shape)
+    runs = [own.astype(float) for own in series]
+    for shift in range(1, _LONGEST_RUN):
+        factor = random.random()
+        runs = [
+            run + factor * np.roll(own, shift, np.argmax(own.shape))
+            for run, own in zip(runs, series, strict=True)
+        ]
+        shared, by_chance = np.isin(
+            np.stack(runs[1:]).reshape(2, -1)[:, :: 1 + sources.size // 4096], runs[0]
+        ).mean(1)
+        if by_chance < _COPIED / 4:
+            break
+    return shared >= _COPIED
+
+
 def _replaced(leaf: Any, sources: np.ndarray, wrong: np.ndarray, stand_ins: np.ndarray) -> Any:
     """Lagged copies hold the same values. One that a sound row has too is known by its neighbours."""
     if (array := _array(leaf)) is None or not (here := np.isin(array, sources[wrong])).any():
@@ -103,7 +124,7 @@ def _replaced(leaf: Any, sources: np.ndarray, wrong: np.ndarray, stand_ins: np.n
     is_tied = np.isin(array, sources[~wrong])
     for shift in (1, -1) if (here & is_tied).any() else ():
         here &= ~is_tied | np.isin(_beside(array, shift), _beside(sources, shift)[wrong])
-    if np.isin(sources[wrong], array[here]).mean() < _COPIED:
+    if np.isin(sources[wrong], array[here]).mean() < _COPIED or not _follows(array, sources):
         return leaf
     # A group's code may equal a wrong count, but it is far commoner than any copy of that is.
     if here.sum() > wrong.sum() * (array.size // max(array.shape)):
