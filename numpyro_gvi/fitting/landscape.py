@@ -145,8 +145,12 @@ class Landscape:
 
     @property
     def patience(self) -> int:
-        """Newton's iterations from a point that is a fit. A hierarchy's joint mode is only a start."""
-        return 6 if self.layout.is_hierarchical and self.layout.size > MOST_FOR_MANY_STARTS else 40
+        """Newton's iterations from a point that is a fit. A robust hierarchy's start is refitted anyway."""
+        return (
+            6
+            if self.robust and self.layout.is_hierarchical and self.layout.size > MOST_FOR_MANY_STARTS
+            else 40
+        )
 
     @property
     def powered(self) -> list[str]:

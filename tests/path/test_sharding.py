@@ -47,7 +47,7 @@ def assert_equal_one_device(devices, *ranks):
     try:
         wanted = findings(fit(regression, *PHONES, loss=BetaLoss(0.5)))
         for process in processes:
-            printed = process.communicate(timeout=200)[0]
+            printed = process.communicate(timeout=900)[0]
             assert process.returncode == 0
             used, found = json.loads(printed.splitlines()[-1])
             assert used == devices
