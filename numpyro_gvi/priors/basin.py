@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_gvi.checking.stages import gaussian_near
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.nest import Nest, mirrored, nest_about
-from numpyro_gvi.fitting.by_curvature import as_gaussian, best_gaussian
+from numpyro_gvi.fitting.by_curvature import Settled, as_gaussian, best_gaussian
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT
 from numpyro_gvi.result.finished import Result
 
@@ -88,10 +88,7 @@ class Basin:
         """Minus the log of its mass, with the losses in these units."""
         energy = self.energy.changed(log_units=log_units) if log_units else self.energy
         value = energy.values(self.mean + self._offsets(_noise(self._size))).mean()
-        root = self.nest.root if self.nest else self.root
-        volume = np.log(root).sum() if root.ndim == 1 else np.linalg.slogdet(root)[1]
-        if self.nest:
-            volume += np.sum(np.log(self.nest.surrogate.unit) - self.nest.surrogate.given.factor.log_pivots)
+        volume = Settled(energy, self.mean, self.root, [], self.nest).log_volume
         # A nest's scales are summed out by Laplace's method.
         return float(value - volume - len(self.mean) * np.log(2 * np.pi) / 2 - self._size / 2)
 
