@@ -22,9 +22,9 @@ from numpyro_gvi.checking.drawing import (
 from numpyro_gvi.checking.framing import Frame, GaussianFrame, frames_of
 from numpyro_gvi.checking.improper import improper_posterior
 from numpyro_gvi.checking.rivals import rival_minimum
+from numpyro_gvi.checking.widening import widening_stages
 from numpyro_gvi.divergences.schedule import frozen_at
 from numpyro_gvi.energy.nest import Nest, nest_about
-from numpyro_gvi.energy.nesting import nesting_of, with_small_core
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import (
     Finding,
@@ -42,15 +42,12 @@ from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_p
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Ending, Result, Solve
-from numpyro_gvi.result.row_terms import kl_weight
 
 #: What a check can find, and so what a new check or a refinement replaces.
 CHECK_FINDINGS = (GuideMisfit, Unconfirmed, Plateau, Improper)
 # A check takes a thousand passes over all rows, or more. A subsampled model with more rows and
 # coordinates than this has asked for fewer.
 _MOST_ROWS_UNASKED = 10**6
-# Beyond this many coordinates, the sampled estimate of Rényi's divergence under the nested guide is biased.
-_MOST_FOR_A_PROPOSAL = 40
 # The nested guide starts near its end, and its check judges it whether or not it has settled.
 _MOST_STEPS = 4096
 
@@ -161,18 +158,6 @@ def why_no_optimum(result: Result) -> str | None:
     return reason
 
 
-def _narrower_than_under_kl(result: Result) -> Iterator[Finding]:
-    """Rényi below 1 has no optimum to compare with. But it only widens, so KL's is a floor."""
-    request, guide = result.problem.request, (result.sequel or result).own
-    drawn = _drawn(result, request.rng_key, FOR_A_CHECK, request.progress_bar)
-    misfits = check.by_chains(guide, check.guide_draws(guide)[0], drawn.chains.points)
-    if said := check.misfits_text(guide.layout, {name: own.if_narrow() for name, own in misfits.items()}):
-        yield GuideMisfit(
-            f"Under {request.objective.divergence!r} the guide cannot follow this hierarchy. Even by the "
-            f"standard of KL, {said} To doubt the priors of a hierarchy, use divergence=TolerantKL()."
-        )
-
-
 def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     """Ever better answers, of which the last has its check."""
     (request, layout), program = (
@@ -185,17 +170,13 @@ def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     reason, is_ours = why_no_optimum(result), type(program.guide) is DefaultGuide and not request.stock_loss
     if reason is not None:
         result = result.adding(check=Check("not checked", reason))
-        is_whole = result.problem.stream is None and not layout.plates and not program.model.plates
-        widens = not request.objective.divergence.needs_checks() and kl_weight(result.own) is None
-        if is_ours and widens and layout.is_hierarchical:
-            if layout.size <= _MOST_FOR_A_PROPOSAL:
-                nested = with_nested_guide(result, solve)
-                is_better = np.mean((nested.sequel or result).losses[-512:]) < np.mean(result.losses[-512:])
-                result = nested if is_better else result
-            yield result
-            if is_whole and all(loss.needs_density for loss in result.own.losses.values()):
-                result = result.adding(*_narrower_than_under_kl(result))
         yield result
+        if is_ours:
+            yield from widening_stages(
+                result,
+                lambda: with_nested_guide(result, solve),
+                lambda: _drawn(result, request.rng_key, FOR_A_CHECK, request.progress_bar),
+            )
     elif not is_ours:
         yield checked_result(result, request.rng_key, request.progress_bar)
     elif not (result.nest and layout.is_hierarchical) and (passed := _by_weights(result)):
@@ -220,7 +201,7 @@ def with_nested_guide(result: Result, solve: Solve) -> Result:
     if (nest := _nest_of(result)) is None:
         return result
     try:
-        problem = nested_problem(result, nesting_of(with_small_core(nest)))
+        problem = nested_problem(result, nest)
     except GVIError:  # The divergence has no estimator for this guide.
         return result
     found = solve(problem.changed(steps=min(problem.request.steps, _MOST_STEPS), start=None))
