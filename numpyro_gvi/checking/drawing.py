@@ -28,7 +28,7 @@ _FREE, FOR_A_CHECK, FOR_A_FIT = 3e7, 1e9, 1e10
 _MOST_DRAWS, MOST_NUMBERS = 8192, 2**26
 # Chains whose draws are worth less than this share start again with longer paths, so many times at most.
 _SLOW, _RETRIES = 0.06, 3
-# Chains that have not met after so many calls will not.
+# Chains that have not met after so many calls, or half of their budget, will not.
 _HOPELESS = 50_000
 _BATCHES, _MOST_WATCHED = 64, 1000
 # Steps of random sizes diverge now and then in any tail. A larger share means a region is out of reach.
@@ -130,7 +130,7 @@ def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator
         effective, taken = _effective_sizes(layout, np.stack(points)), stacked(moves)
         yield Drawn(_as_chains(np.stack(points), taken, stride, effective), effective), taken
         least, spent = min(effective.values()), sampler.calls * price
-        is_stuck = least < 2 * _BATCHES and sampler.calls > _HOPELESS
+        is_stuck = least < 2 * _BATCHES and (sampler.calls > _HOPELESS or spent > budget / 2)
         goal = _AMPLE if spent < _FREE else _WANTED
         if least >= min(goal, 0.6 * most * energy.lanes) or spent >= budget or is_stuck:
             return

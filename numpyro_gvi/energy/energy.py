@@ -24,6 +24,8 @@ from numpyro_gvi.tracing.program import Params
 # One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
 _NUMBERS_IN_A_CALL = 2**16
 _FEWEST_LANES, _MOST_LANES = 8, 32
+# A regression takes about so many operations for each row.
+_WORK_OF_A_ROW = 30
 # A robust loss of counts sums over them, at about the cost of so many rows.
 _OF_A_SUM = 10
 # Without second derivatives, gradients are taken this share of a vector apart.
@@ -45,6 +47,8 @@ class Energy:
     ----------
     lanes
         The points that one call evaluates.
+    cost
+        Of one point, in rows and coordinates, or in as many as would take as long as the model does.
     """
 
     def __init__(self, model: BoundModel, inputs: Numbers, steering: Steering) -> None:
@@ -56,7 +60,8 @@ class Energy:
             *inputs.objective.prior_factors,
         ]
         self.whole = np.ones(len(self.sites), self.dtype)
-        affordable = 2 ** round(np.log2(_NUMBERS_IN_A_CALL / (self.layout.rows + self.layout.size)))
+        self.cost = max(self.layout.rows + self.layout.size, int(model.work / _WORK_OF_A_ROW))
+        affordable = 2 ** round(np.log2(_NUMBERS_IN_A_CALL / self.cost))
         self.lanes = int(np.clip(affordable, _FEWEST_LANES, _MOST_LANES))
         self._vectors = min(self.lanes, self.layout.size)
         self._evaluate, self._expand = evaluate.for_a_loop(), expand.for_a_loop()
@@ -123,11 +128,6 @@ class Energy:
     @property
     def objective(self) -> Objective:
         return self.inputs.objective
-
-    @property
-    def cost(self) -> int:
-        """Of one point, in rows and coordinates."""
-        return self.layout.rows + self.layout.size
 
     def _canonical(self, leaf: Any) -> Any:
         return self._floats(leaf) if isinstance(leaf, float) or leaf.dtype.kind == "f" else leaf

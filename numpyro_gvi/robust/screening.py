@@ -109,12 +109,15 @@ def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     wider = _fitted(energy.log_loss(weights), fit.loc, fit.root)
     if wider is None or (wider.nest is None) != (fit.nest is None):
         return found
-    cost, price = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength, 0.0
+    cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength
     rows, there = energy.at(wider.loc[None]).rows, surprises_at(energy, list(mild), wider.loc[None])
     for name, own in mild.items():
-        cost += np.sum((rows[name].log_densities + there[name] - 1 / 2)[0][own])
-        price += own.sum() * (most_by_chance(energy, name) - np.log(max(found.outliers[name].sum(), 1)))
-    if not cost < _CHEAP * price:
+        # A row that surprises both fits is in favour of neither.
+        price = _CHEAP * (most_by_chance(energy, name) - np.log(max(own.sum(), 1)))
+        cost += np.sum(
+            (rows[name].log_densities + np.minimum(there[name], price + 1 / 2) - 1 / 2 - price)[0][own]
+        )
+    if not cost < 0:
         return found
     return _iterated(energy, weights, (wider.loc, wider.root), convicted, None) or found
 

@@ -7,6 +7,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
+# A guess at those of a loop whose length is not known, such as an ODE's solver.
+_TURNS = 30
+
 
 def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, ClosedJaxpr | Jaxpr)
@@ -35,6 +38,23 @@ def widest(traced: Any) -> int:
     made = (own.aval for equation in equations(traced) for own in equation.outvars)
     inputs, results = (max((getattr(own, "size", 0) for own in each), default=0) for each in (given, made))
     return results if results > inputs else 0
+
+
+def work(jaxpr: Any) -> float:
+    """About how many elementwise operations it is worth. A matrix's products cost a quarter of one each."""
+    found = 0.0
+    for equation in _open(jaxpr).eqns:
+        name, size = equation.primitive.name, sum(getattr(own.aval, "size", 0) for own in equation.outvars)
+        if inner := [own for own in jax.tree.leaves(equation.params) if _is_jaxpr(own)]:
+            found += sum(map(work, inner)) * equation.params.get("length", _TURNS if name == "while" else 1)
+        elif name == "dot_general":
+            summed = equation.params["dimension_numbers"][0][0]
+            found += size * np.prod([equation.invars[0].aval.shape[axis] for axis in summed]) / 4
+        elif name in ("cholesky", "triangular_solve", "lu", "eigh", "qr", "svd"):
+            found += size * equation.invars[0].aval.shape[-1] / 4
+        elif name not in ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type"):
+            found += size
+    return found
 
 
 def body_of(equation: Any) -> Any:

@@ -23,7 +23,7 @@ from numpyro_gvi.tracing.fingerprint import Keyed, fingerprint, fingerprint_of
 from numpyro_gvi.tracing.flags import MisreadFlags, has_doubtful_flags, with_marked_flags
 from numpyro_gvi.tracing.frozen import Frozen
 from numpyro_gvi.tracing.integers import detectors_for
-from numpyro_gvi.tracing.jaxprs import equations, widest, with_own_constants
+from numpyro_gvi.tracing.jaxprs import equations, widest, with_own_constants, work
 from numpyro_gvi.tracing.layout import Layout, analyse, check_shapes
 from numpyro_gvi.tracing.model_run import ModelRun, at_typical_values, from_unconstrained
 from numpyro_gvi.tracing.plates import Sites, Subsampled, UseRows
@@ -99,6 +99,7 @@ class BoundModel(Keyed):
         self.has_doubtful_flags = has_doubtful_flags(traced)
         #: The size of the largest array that it makes, such as a kernel matrix, if that outgrows its data.
         self.widest = widest(traced)
+        self.work = work(traced)
 
     def __deepcopy__(self, memo: Any) -> "BoundModel":
         """It never changes, and a jaxpr cannot be copied. A Laplace guide holds one."""
