@@ -7,6 +7,7 @@ import numpy as np
 from numpyro_gvi.checking import check
 from numpyro_gvi.checking.drawing import Drawn
 from numpyro_gvi.findings import GuideMisfit
+from numpyro_gvi.fitting.second_stage import head_of
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.row_terms import kl_weight
 
@@ -22,7 +23,7 @@ def widening_stages(
     layout = problem.stepper.layout
     if divergence.needs_checks() or kl_weight(result.own) is not None or not layout.is_hierarchical:
         return
-    if layout.size <= _MOST_FOR_A_PROPOSAL:
+    if layout.size <= _MOST_FOR_A_PROPOSAL or head_of(result.own):
         later = nested()
         is_better = np.mean((later.sequel or result).losses[-512:]) < np.mean(result.losses[-512:])
         yield (result := later if is_better else result)

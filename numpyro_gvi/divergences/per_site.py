@@ -14,7 +14,8 @@ class PerSite(Composite):
     """A sum over the latent sites, each with a divergence of its own.
 
     A site's term compares its law under the guide with its prior, both given the sites before it, and is
-    averaged over those. With `KL` everywhere that is the chain rule, so the sum is the joint KL.
+    averaged over those. With `KL` everywhere that is the chain rule, so the sum is the joint KL. The
+    nested guide of a hierarchy puts the top-level sites that are not under KL first.
 
     Parameters
     ----------

@@ -1,7 +1,7 @@
 """The guide that a fit uses when it is given none."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from numpyro_gvi.foundation.compiling import exact_products, remembered
 from numpyro_gvi.foundation.gaussians import Gaussian, gaussian_of
 from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
-from numpyro_gvi.guides.nested import NestedTransform, bend_count, push
+from numpyro_gvi.guides.nested import NestedTransform, bend_count, head_law, push
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.model import BoundModel, execute
 from numpyro_gvi.tracing.model_run import ModelRun, from_unconstrained, sum_to
@@ -48,32 +48,32 @@ class DefaultGuide:
         self.model, self.layout = model.fn, model.layout
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        size = self.layout.size
-        if not size:
-            return {}
-        law = self._law()
-        flat = numpyro.sample("_auto_latent", law, infer={"is_auxiliary": True, PACKS_LATENTS: True})
+        unconstrained: dict[str, Array] = {}
         values = {}
-        for name, (value, log_jacobian) in self._constrained(
-            self.layout.unpack(flat), (args, kwargs)
-        ).items():
-            event_dim = self.layout.latents[name].event_dim
-            log_density = -sum_to(log_jacobian, jnp.ndim(value) - event_dim)
-            point = dist.Delta(value, log_density, event_dim, validate_args=False)
-            values[name] = numpyro.sample(name, point)
+        for drawn in self._draws() if self.layout.size else ():
+            unconstrained |= drawn
+            found = self._constrained(unconstrained, (args, kwargs))
+            for name in drawn:
+                (value, log_jacobian), event_dim = found[name], self.layout.latents[name].event_dim
+                log_density = -sum_to(log_jacobian, jnp.ndim(value) - event_dim)
+                point = dist.Delta(value, log_density, event_dim, validate_args=False)
+                values[name] = numpyro.sample(name, point)
         return values
 
-    def _law(self) -> dist.Distribution:
+    def _draws(self) -> Iterator[dict[str, Array]]:
+        """The unconstrained values that each of its sites gives."""
         size = self.layout.size
         loc = numpyro.param("auto_loc", np.zeros(size))
         if size <= FULL_RANK_LIMIT:
             start, constraint = _INITIAL_SCALE * np.eye(size), constraints.scaled_unit_lower_cholesky
             tril = numpyro.param("auto_scale_tril", start, constraint=constraint)
-            return dist.MultivariateNormal(loc, scale_tril=tril, validate_args=False)
-        scale = numpyro.param(
-            "auto_scale", np.full(size, _INITIAL_SCALE), constraint=constraints.softplus_positive
-        )
-        return dist.Normal(loc, scale, validate_args=False).to_event(1)
+            law = dist.MultivariateNormal(loc, scale_tril=tril, validate_args=False)
+        else:
+            scale = numpyro.param(
+                "auto_scale", np.full(size, _INITIAL_SCALE), constraint=constraints.softplus_positive
+            )
+            law = dist.Normal(loc, scale, validate_args=False).to_event(1)
+        yield self.layout.unpack(_packed(law))
 
     def _constrained(self, unconstrained: dict[str, Array], call: Any) -> dict[str, tuple[Array, Array]]:
         found, run = {}, None
@@ -92,6 +92,10 @@ class DefaultGuide:
                     )
             found[name] = run.sites[name]["value"], run.log_jacobian(name)
         return found
+
+
+def _packed(law: dist.Distribution, name: str = "_auto_latent") -> Array:
+    return numpyro.sample(name, law, infer={"is_auxiliary": True, PACKS_LATENTS: True})
 
 
 def gaussian_parts(params: Params) -> tuple[np.ndarray, np.ndarray]:
@@ -128,21 +132,30 @@ class StagedGuide(DefaultGuide):
         # Only shapes are kept, so that new data of the same structure compile nothing.
         self.shapes = jax.eval_shape(lambda stage: stage, like)
 
-    def _law(self) -> dist.Distribution:
+    def _draws(self) -> Iterator[dict[str, Array]]:
         blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.shapes)
         recorded = numpyro.primitives.mutable(STAGE, blank)
         if not recorded:
-            return super()._law()
+            yield from super()._draws()
+            return
         stage = jax.tree.map(jnp.asarray, recorded)
         if self.shapes is None:
             # Predictive copies each site's value for each draw.
             recorded.clear()
         if "draws" in stage:
-            return _Stored(stage["draws"])
-        bends = numpyro.param(BENDS, jnp.zeros(bend_count(stage)))
-        noise = dist.Normal(jnp.zeros(self.layout.size), 1.0, validate_args=False).to_event(1)
-        return dist.TransformedDistribution(
-            noise, NestedTransform(stage, bends, self.pathwise), validate_args=False
+            yield self.layout.unpack(_packed(_Stored(stage["draws"])))
+            return
+        bends, head = numpyro.param(BENDS, jnp.zeros(bend_count(stage))), None
+        first = [name for name in self.layout.latents if name in stage.get("head", ())]
+        if first:
+            loc, tril = head_law(stage, bends)
+            head = _packed(dist.MultivariateNormal(loc, scale_tril=tril, validate_args=False), "_auto_head")
+            yield self.layout.unpack(head, first)
+        others = [name for name in self.layout.latents if name not in first]
+        noise = dist.Normal(jnp.zeros(len(self.layout.indices(others))), 1.0, validate_args=False).to_event(1)
+        transform = NestedTransform(stage, bends, self.pathwise, head)
+        yield self.layout.unpack(
+            _packed(dist.TransformedDistribution(noise, transform, validate_args=False)), others
         )
 
     def quantiles(self, params: Params, quantiles: Any, *args: Any, **kwargs: Any) -> dict[str, Array]:
@@ -152,8 +165,17 @@ class StagedGuide(DefaultGuide):
         """
         levels = jnp.asarray(quantiles, float)
         if STAGE in params:
-            with HANDLERS, handlers.block(), handlers.substitute(data=params):
-                draws = self._law().sample(fixed_key(), (_DRAWS,))
+
+            def draw(key: Array) -> Array:
+                with (
+                    HANDLERS,
+                    handlers.block(),
+                    handlers.substitute(data=params),
+                    handlers.seed(rng_seed=key),
+                ):
+                    return self.layout.pack({k: v for own in self._draws() for k, v in own.items()})
+
+            draws = jax.vmap(draw)(jax.random.split(fixed_key(), _DRAWS))
             points = jnp.quantile(draws, levels.ravel(), 0, method="nearest")
         else:
             gaussian = gaussian_in(params)

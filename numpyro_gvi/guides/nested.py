@@ -5,6 +5,9 @@ and each loss. A scale multiplies a whole term, as in a centred hierarchy, or it
 within a term, as in a non-centred one. Both forms so get the same law. `hierarchy.surrogate` measures the
 terms, which then stay fixed as the *nesting*. The optimiser learns the scales' law, and *bends* of the rest's
 noise. All of those are 0 at the start, and have the same units as noise.
+
+Top-level sites with a divergence of their own are the *head*. They come first among the scales, and stay
+Gaussian. A point then has them first too.
 """
 
 import math
@@ -65,7 +68,25 @@ def _unpacked(nesting: Nesting, bends: Any) -> dict[str, Any]:
     shapes = _shapes(nesting)
     ends = np.cumsum([0, *map(math.prod, shapes.values())])
     parts = (bends[start:end] for start, end in pairwise(ends))
-    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+    found = {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+    if size := _head_size(nesting):
+        found["tails"] = found["tails"].at[:, :size].set(0)
+        found["scale_shift"] = found["scale_shift"].at[:size, 1 + size :].set(0)
+        found["scale_stretch"] = found["scale_stretch"].at[:size, 1:].set(0)
+    return found
+
+
+def _head_size(nesting: Nesting) -> int:
+    return sum(map(len, nesting.get("head", {}).values()))
+
+
+def head_law(nesting: Nesting, flat_bends: Array) -> tuple[Array, Array]:
+    """The head's mean and Cholesky factor."""
+    size, bends = _head_size(nesting), _unpacked(nesting, jnp.asarray(flat_bends))
+    root, shift = nesting["scale_root"][:size, :size], bends["scale_shift"][:size]
+    own = jnp.tril(shift[:, 1 : 1 + size], -1) + jnp.diag(jnp.exp(bends["scale_stretch"][:size, 0]))
+    with exact_products():
+        return nesting["scale_loc"][:size] + root @ shift[:, 0], root @ own
 
 
 def _features(noise: Array, rest: int) -> Array:
@@ -115,6 +136,8 @@ def _rest_law(bends: dict[str, Array], scale_noise: Array) -> tuple[Array, Array
 def _factor(nesting: Nesting, offset: Array) -> Factor:
     """The law of the rest, where the scales are ``offset`` from their centre."""
     terms = Precision(*nesting["terms"])
+    if "pulls" in nesting:
+        terms = terms._replace(slope=terms.slope + nesting["pulls"] @ offset)
     if not nesting["powers"].size:
         return Factor(nesting["levels"], Precision(*(part.sum(0) for part in terms)))
     offset = jnp.clip(offset, -nesting["reach"], nesting["reach"])
@@ -233,26 +256,37 @@ def pull(nesting: Nesting, flat_bends: Array, point: Array) -> Array:
 
 
 class NestedTransform(Transform):
-    """`push`, as NumPyro takes it."""
+    """`push`, as NumPyro takes it. Given the ``head``'s values, it maps only to the other coordinates."""
 
     domain = codomain = constraints.real_vector
 
-    def __init__(self, nesting: Nesting, bends: Array, pathwise: bool) -> None:
-        self.nesting, self.bends, self.pathwise = nesting, bends, pathwise
+    def __init__(self, nesting: Nesting, bends: Array, pathwise: bool, head: Array | None = None) -> None:
+        self.nesting, self.bends, self.pathwise, self.head = nesting, bends, pathwise, head
 
     def call_with_intermediates(self, noise: Array) -> tuple[Array, Array]:
-        return jnp.vectorize(
-            lambda own: push(self.nesting, self.bends, own, self.pathwise), signature="(n)->(n),()"
-        )(noise)
+        def at(noise: Array) -> tuple[Array, Array]:
+            if self.head is None:
+                return push(self.nesting, self.bends, noise, self.pathwise)
+            loc, tril = head_law(self.nesting, self.bends)
+            noise = jnp.append(solve_triangular(tril, self.head - loc, lower=True), noise)
+            point, log_volume = push(self.nesting, self.bends, noise, self.pathwise)
+            return point[len(loc) :], log_volume - jnp.log(diagonal(tril)).sum()
+
+        return jnp.vectorize(at, signature="(n)->(n),()")(noise)
 
     def __call__(self, noise: Array) -> Array:
         return self.call_with_intermediates(noise)[0]
 
     def _inverse(self, point: Array) -> Array:
-        return jnp.vectorize(lambda own: pull(self.nesting, self.bends, own), signature="(n)->(n)")(point)
+        head = jnp.zeros(0) if self.head is None else self.head
+        return jnp.vectorize(
+            lambda own: pull(self.nesting, self.bends, jnp.append(head, own))[len(head) :],
+            signature="(n)->(n)",
+        )(point)
 
     def log_abs_det_jacobian(self, noise: Array, point: Array, intermediates: Any = None) -> Array:
         return self.call_with_intermediates(noise)[1] if intermediates is None else intermediates
 
     def tree_flatten(self) -> Any:
-        return (self.nesting, self.bends), (("nesting", "bends"), {"pathwise": self.pathwise})
+        names = "nesting", "bends", "head"
+        return (self.nesting, self.bends, self.head), (names, {"pathwise": self.pathwise})
