@@ -17,13 +17,14 @@ from numpyro_gvi.tracing.layout import Layout
 # The moves between two adaptations. The first of them that leaves little to learn is the last.
 _FIRST_WINDOW, _LONG_STEP = 12, 0.8
 _WINDOWS = (16, 24, 24, 32, 32, 48, 64, 96)
-#: Effective draws. With the first, a median is right to 0.07 sd and an interval's width to 6%. Chains run on
-#: to the second within their budget, and to the third while that is nearly free.
-LEAST_EFFECTIVE, _WANTED, _AMPLE = 300, 700, 5000
+#: With so many effective draws, a median is right to 0.07 sd and an interval's width to 6%.
+LEAST_EFFECTIVE = 300
+# Chains run on to 400, as Vehtari and others (2021) advise, and to more while they have cost less than this.
+_WANTED, _COSTS = np.array([5000, 700, 400]), np.array([3e7, 1.5e8, np.inf])
 # A call costs about as much as so many rows and coordinates, beside those that it holds.
 _CALL = 20_000
-#: In those units, which take about 10 ns on a CPU: what is nearly free, and what a check and a fit may spend.
-_FREE, FOR_A_CHECK, FOR_A_FIT = 3e7, 1e9, 1e10
+#: In those units, which take about 10 ns on a CPU: what a check and a fit may spend.
+FOR_A_CHECK, FOR_A_FIT = 1e9, 1e10
 #: The most draws that are kept, and the most numbers in them.
 _MOST_DRAWS, MOST_NUMBERS = 8192, 2**26
 # Chains whose draws are worth less than this share start again with longer paths, so many times at most.
@@ -119,7 +120,7 @@ def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator
     most = min(_MOST_DRAWS, MOST_NUMBERS // layout.size) // energy.lanes
     points: list[np.ndarray] = []
     moves: list[Move] = []
-    stride, wanted = 1, max(32, _WANTED // energy.lanes)
+    stride, wanted = 1, max(32, _WANTED[1] // energy.lanes)
     while True:
         while len(moves) < wanted and (len(moves) < 32 or sampler.calls * price < budget):
             moves.append(sampler.move())
@@ -131,11 +132,12 @@ def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator
         yield Drawn(_as_chains(np.stack(points), taken, stride, effective), effective), taken
         least, spent = min(effective.values()), sampler.calls * price
         is_stuck = least < 2 * _BATCHES and (sampler.calls > _HOPELESS or spent > budget / 2)
-        goal = _AMPLE if spent < _FREE else _WANTED
-        if least >= min(goal, 0.6 * most * energy.lanes) or spent >= budget or is_stuck:
+        # How many times as long the chains must run: to the next goal, or until they cannot afford it.
+        goals = np.minimum(_WANTED, 0.6 * most * energy.lanes)
+        growth = np.max(np.minimum(goals / max(least, 1), _COSTS / spent))
+        if growth <= 1 or spent >= budget or is_stuck:
             return
-        longest = 2 if least < _WANTED else max(1.2, min(8, _FREE / spent))
-        wanted = int(len(moves) * np.clip(1.1 * goal / max(least, 1), 1.2, longest))
+        wanted = int(len(moves) * np.clip(1.1 * growth, 1.2, 2 if least < _WANTED[1] else 8))
 
 
 def _as_chains(points: np.ndarray, moves: Move, stride: int, effective: dict[str, float]) -> Chains:
