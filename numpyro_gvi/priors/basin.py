@@ -8,8 +8,8 @@ import numpy as np
 
 from numpyro_gvi.checking.stages import gaussian_near
 from numpyro_gvi.energy.energy import Energy
-from numpyro_gvi.energy.nest import Nest, mirrored, nest_about
-from numpyro_gvi.fitting.by_curvature import Settled, as_gaussian, best_gaussian
+from numpyro_gvi.energy.nest import Nest, mirrored
+from numpyro_gvi.fitting.by_curvature import Settled, as_gaussian, settled
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT
 from numpyro_gvi.result.finished import Result
 
@@ -100,24 +100,14 @@ def log_odds(one: Basin, other: Basin) -> float:
     return other.free_energy(shared) - one.free_energy(shared)
 
 
-def _nest(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool) -> Nest | None:
-    """Given correlations, a nest may take a location for a scale, whose steps and width it bounds."""
-    alone = root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0)
-    return nest_about(energy, loc, alone, follows_units)
-
-
 def _once(energy: Energy, loc: np.ndarray, root: np.ndarray) -> Basin | None:
     follows = bool(energy.inputs.log_units)
     energy = energy.following(loc, loc[None])[0] if follows else energy
-    nest = _nest(energy, loc, root, follows)
-    if (
-        nest is None
-        and len(loc) <= FULL_RANK_LIMIT
-        and (found := best_gaussian(energy, loc, root, follows, True))
-    ):
-        nest = _nest(*found[:3], follows)
-        return Basin.of_nest(nest) if nest else Basin(*found[:3])
-    return nest and Basin.of_nest(nest)
+    # Given correlations, a nest may take a location for a scale, whose steps and width it bounds.
+    if root.ndim == 2 and energy.layout.is_hierarchical:
+        root = 1 / np.linalg.norm(np.linalg.inv(root), axis=0)
+    found = settled(energy, loc, root, follows)
+    return found and Basin(*found[:3], found.nest)
 
 
 @np.errstate(all="ignore")  # A start may lie where the energy is not finite.

@@ -12,7 +12,9 @@ from jax import Array
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.foundation.steering import ON_HOST
+from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.model_run import ModelRun, to_support
 from numpyro_gvi.tracing.top_level import top_level
@@ -53,9 +55,9 @@ def _run(model: BoundModel, inputs: Any, point: Array) -> ModelRun:
     return model.run(data, params, jnp.asarray(fixed_key()), unconstrained=values, sum_discrete=False)
 
 
-def _written(model: BoundModel, names: tuple[str, ...], inputs: Any, point: Array) -> Array:
+def _written(run: ModelRun, layout: Layout, names: tuple[str, ...], point: Array) -> Array:
     """Minus each coordinate's log-prior. Those of a joint law have equal shares of it."""
-    run, found = _run(model, inputs, point), model.layout.unpack(jnp.zeros_like(point))
+    found = layout.unpack(jnp.zeros_like(point))
     for name in names:
         site, own = run.sites[name], run.unconstrained(name)
         law, value = written_law(site["fn"]), site["value"]
@@ -64,27 +66,33 @@ def _written(model: BoundModel, names: tuple[str, ...], inputs: Any, point: Arra
             to_support({"name": name, "fn": law}).log_abs_det_jacobian(own, value),
         )
         found[name] -= (density + jacobian).sum() / own.size if law.event_shape else density + jacobian
-    return model.layout.pack(found)
+    return layout.pack(found)
 
 
 @sized_jit(0, 1, passes=0)
 def _surveyed(model: BoundModel, names: tuple[str, ...], inputs: Any, points: Array) -> Any:
-    """`_written` at each point, and the twins' centres and scales at the first."""
-    layout, run = model.layout, _run(model, inputs, points[0])
-    centres, scales = layout.unpack(jnp.zeros_like(points[0])), layout.unpack(jnp.ones_like(points[0]))
-    for name in names:
-        if top_level(model)[name] in (Extent.LINE, Extent.HALF_LINE):
-            centre, scale = twin_of(written_law(run.sites[name]["fn"]))
-            centres[name], scales[name] = centres[name] + centre, scales[name] * scale
-    values = jax.vmap(lambda point: _written(model, names, inputs, point))(points)
-    return values, layout.pack(centres), layout.pack(scales)
+    """`_written` at each point, and the twins' centres and scales."""
+
+    def at(point: Array) -> tuple[Array, Array, Array]:
+        layout, run = model.layout, _run(model, inputs, point)
+        centres, scales = layout.unpack(jnp.zeros_like(point)), layout.unpack(jnp.ones_like(point))
+        for name in names:
+            if top_level(model)[name] in (Extent.LINE, Extent.HALF_LINE):
+                centre, scale = twin_of(written_law(run.sites[name]["fn"]))
+                centres[name], scales[name] = centres[name] + centre, scales[name] * scale
+        return _written(run, layout, names, point), layout.pack(centres), layout.pack(scales)
+
+    return jax.vmap(staged(at))(points)
 
 
 @sized_jit(0, 1, passes=0)
 def _expanded(
     model: BoundModel, names: tuple[str, ...], inputs: Any, kept: Array, points: Array, ways: Array
 ) -> Any:
-    slopes = jax.value_and_grad(lambda point: jnp.where(kept, _written(model, names, inputs, point), 0).sum())
+    def value(point: Array) -> Array:
+        return jnp.where(kept, _written(_run(model, inputs, point), model.layout, names, point), 0).sum()
+
+    slopes = jax.value_and_grad(staged(value))
     (values, gradients), (_, products) = jax.jvp(jax.vmap(slopes), (points,), (ways,))
     return values, gradients, products
 
@@ -120,7 +128,7 @@ class Beliefs:
     @cached_property
     def twins(self) -> Twins:
         _, centre, scale = _surveyed(*self._fixed, np.tile(self._mean, (_NODES, 1)).astype(self._dtype))
-        return Twins(self._is_line, self._is_half, np.asarray(centre, float), np.asarray(scale, float))
+        return Twins(self._is_line, self._is_half, np.asarray(centre, float)[0], np.asarray(scale, float)[0])
 
     def expansion(self, kept: np.ndarray, points: Any, ways: Any) -> tuple[np.ndarray, ...]:
         """Minus the ``kept`` coordinates' log-prior, its gradient, and its Hessian times the ``ways``."""

@@ -6,7 +6,7 @@ the two are compared by their mass. That ratio is a Bayes factor, which is 1 if 
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -53,20 +53,25 @@ class Ruling(NamedTuple):
 class Inquiry:
     """Into the priors of these sites, or of all that have a twin. Nothing is computed until it is asked for.
 
+    One that ``is_quick`` makes a new start only where the fit cannot be followed.
+
     Attributes
     ----------
     lost
         The sites whose priors hold the `settled` account, and without which no minimum was found.
+    on_refit
+        Is called after each refit.
     """
 
-    def __init__(self, result: Result, names: tuple[str, ...] | None = None) -> None:
+    def __init__(self, result: Result, names: tuple[str, ...] | None = None, is_quick: bool = False) -> None:
         self._fitted, self._energy, self.fit = result.own, result.own.energy, Basin.of_fit(result)
         known = [name for name, extent in top_level(self._energy.model).items() if extent]
         self.beliefs = Beliefs(
             self._energy, list(known if names is None else names), self.fit.mean, self.fit.sd
         )
-        self._chains = result.chains
+        self._chains, self._is_quick = result.chains, is_quick
         self.lost: list[str] = []
+        self.on_refit: Callable[[], object] = lambda: None
         self._known: dict[bytes, Account | None] = {}
 
     def _holding(self, basin: Basin, twins: Twins, free: np.ndarray) -> list[str]:
@@ -122,12 +127,14 @@ class Inquiry:
             found = followed(energy, near.mean, near.root)
             if (
                 afresh
+                and not (found and self._is_quick)
                 and (start := self._new_start(free, near))
                 and not (found and found.distance(start[0]) < 1)
             ):
                 other = followed(energy, *start)
                 found = other if other and (not found or log_odds(other, found) > 0) else found
             self._known[free.tobytes()] = Account(free, found) if found else None
+            self.on_refit()
         return self._known[free.tobytes()]
 
     @cached_property

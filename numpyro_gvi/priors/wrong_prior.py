@@ -41,9 +41,10 @@ def prior_conflict(result: Result) -> Iterator[Finding]:
         or doubted_names(result.own.program.model.fn)
     ):
         return
-    inquiry = Inquiry(result)
+    is_stalled, fitted = result.verdict.status == "stalled", result.own
+    inquiry = Inquiry(result, is_quick=not is_stalled and not fitted.objective.redescends(fitted.layout))
     # Where a robust fit has left its data, the loss is too flat to lead back.
-    if not inquiry.beliefs.names or not (result.verdict.status == "stalled" or inquiry.may_be_held()):
+    if not inquiry.beliefs.names or not (is_stalled or inquiry.may_be_held()):
         return
     count = inquiry.beliefs.flags(inquiry.beliefs.names).sum()
     free, freed = inquiry.settled(max(_ODDS, 10 * count)).best

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from tqdm import tqdm
 
 from numpyro_gvi.duality.conflict import conflict_threshold, prior_z
 from numpyro_gvi.priors.estimates import answer_points, changes_text
@@ -39,9 +40,12 @@ class PriorsReport:
         beliefs, self._median = inquiry.beliefs, np.median(points, 0)
         self._is_top, self.threshold = beliefs.flags(beliefs.names), conflict_threshold(len(self._median))
         factor = max(_FACTOR, self._is_top.sum())
-        self._free, self._freed = best = inquiry.settled(factor).best
-        held = inquiry.held(self._median)
-        self.drag, self._rivals = inquiry.drags(best, held), inquiry.rivals(best, factor)
+        is_quiet = not result.problem.request.progress_bar
+        with tqdm(desc="Letting priors go", unit=" fits", disable=is_quiet, delay=2, leave=False) as bar:
+            inquiry.on_refit = bar.update
+            self._free, self._freed = best = inquiry.settled(factor).best
+            held = inquiry.held(self._median)
+            self.drag, self._rivals = inquiry.drags(best, held), inquiry.rivals(best, factor)
         self._harm = self._freed.distance(held) if self._free.any() else 0.0
         where = (self._freed.mean if self._free.any() else points.mean(0)).astype(self._fitted.energy.dtype)
         self.prior_z = np.asarray(prior_z(_as_written(self._fitted), where), float)
