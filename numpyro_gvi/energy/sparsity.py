@@ -13,6 +13,7 @@ Products = Callable[[np.ndarray], np.ndarray]
 _COLOURS = 64
 # A row with more suspects than this is dense.
 _MOST_SUSPECTS = 32
+_COLUMNS = 3
 # A local with more links than this joins the core, as its elimination would link all of those.
 _WIDEST = 10
 # One more level costs the compiler more than so few coordinates cost the core.
@@ -29,12 +30,20 @@ def find_links(products: Products, size: int) -> Any:
     Each row keeps the runs of columns that may hold an entry. A pass cuts them in four, and drops those whose
     colour gives that row a product of 0.
     """
-    random, span = np.random.default_rng(0), 1
+    random, span, places = np.random.default_rng(0), 1, np.arange(size)
+    # Most are diagonal or dense. Two places differ in some bit, and one full column is enough.
+    bits = places >> np.arange(size.bit_length())[:, None] & 1
+    first = np.vstack([bits, places == random.integers(size, size=(_COLUMNS, 1))])
+    is_lit = products(first * random.uniform(1, 2, size)) != 0
+    if not np.any(is_lit & (first == 0)):
+        return graph_of(places, places, size)
+    if is_lit[-_COLUMNS:].sum(1).max() > _MOST_SUSPECTS:
+        return None
     while size > span * _COLOURS:
         span *= 4
 
     def lit(colours: np.ndarray) -> np.ndarray:
-        probes = colours[np.arange(size) // span] == np.arange(colours.max() + 1)[:, None]
+        probes = colours[places // span] == np.arange(colours.max() + 1)[:, None]
         return products(probes * random.uniform(1, 2, size)) != 0
 
     runs, rows = np.nonzero(lit(np.arange(-(-size // span))))
@@ -53,7 +62,7 @@ def find_links(products: Products, size: int) -> Any:
         colours = random.integers(_COLOURS, size=size)
         kept = lit(colours)[colours[runs], rows]
         suspects = graph_of(rows[kept], runs[kept], size)
-    return suspects.multiply(suspects.T) + graph_of(np.arange(size), np.arange(size), size)
+    return suspects.multiply(suspects.T) + graph_of(places, places, size)
 
 
 def _unlinked(graph: Any, candidates: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ from numpyro_gvi.robust.surprise import Rows, Surprises, most_by_chance
 _HOLD = 16.0
 # A row whose weight in the sound fit is below this is not vouched for.
 _SOUND = 0.5
-# Where the fit chose the power, an outlier with less weight than this has none.
+# Where the fit chose the power, a gross outlier with less weight than this has none.
 _IGNORED = 0.01
 # A row was given up if the fit's own uncertainty explains all but this share of its surprise.
 _EXPLAINED = 0.25
@@ -126,7 +126,7 @@ def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[s
         if name in chosen:
             # Under the β-loss, even a row with no weight left widens the noise a little.
             log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
-            kept[name] *= ~(found.outliers[name] & (log_weights < np.log(_IGNORED)))
+            kept[name] *= ~(found.gross(name) & (log_weights < np.log(_IGNORED)))
     # A rule that changes no row is left out, so that such a fit compiles nothing new.
     dtype = found.fit.energy.dtype
     return {
