@@ -60,9 +60,14 @@ def drifting_level(faults, y=None):
 
 def autoregression(faults, y=None):
     a, memory = location(faults, "a", 10.0), numpyro.sample("memory", dist.Beta(2, 3))
-    lags = np.abs(np.subtract.outer(np.arange(60), np.arange(60)))
-    covariance = numpyro.sample("sigma", dist.LogNormal(0, 1)) ** 2 * memory**lags
-    numpyro.sample("y", dist.MultivariateNormal(jnp.full(60, a), covariance), obs=y)
+    sigma = numpyro.sample("sigma", dist.LogNormal(0, 1))
+    if y is None:
+        lags = np.abs(np.subtract.outer(np.arange(60), np.arange(60)))
+        numpyro.sample("y", dist.MultivariateNormal(jnp.full(60, a), sigma**2 * memory**lags))
+        return
+    # A wrong prior's excuse is a memory near 1, where float32 cannot factorise that covariance.
+    mean = a + memory * jnp.append(0, y[:-1] - a)
+    numpyro.sample("y", dist.Normal(mean, sigma * jnp.sqrt(1 - memory**2 * (np.arange(60) > 0))), obs=y)
 
 
 def growth(faults, y=None):

@@ -93,7 +93,7 @@ class Inquiry:
         if not (names := self._holding(fit, beliefs.guessed_twins, beliefs.flags([]))):
             return False
         energy = Released(self._energy, beliefs, beliefs.guessed_twins, beliefs.flags(names))
-        freed = followed(energy, fit.mean, fit.root, rounds=1)
+        freed = followed(energy, fit.mean, fit.root)
         return freed is None or freed.distance(fit.mean) > LARGE_DRAG
 
     @cached_property

@@ -9,10 +9,12 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import integrate, stats
+from tqdm import tqdm
 
-from numpyro_gvi import BetaLoss, Renyi
+from numpyro_gvi import GVI, BetaLoss, Renyi
 from numpyro_gvi.findings import PriorConflict
 from numpyro_gvi.priors.inquiry import Inquiry
+from numpyro_gvi.reporting import of_priors
 from tests.models import KEY, fit, normal_mean, quiet_fit
 from tests.priors.hierarchies import floats, one_way, quantiles, weights
 
@@ -184,3 +186,25 @@ def test_thousands_of_latents():
     assert said[0].startswith("mu lies") and estimates(" ".join(said), "mu")[0] == pytest.approx(
         y.mean(), abs=0.1
     )
+
+
+@pytest.mark.slow
+def test_the_screen_follows_a_curved_valley_to_its_end():
+    """A memory of nearly 1 excuses the level's prior. With that let go, the first refit is wide, and near."""
+
+    def series(y, centre):
+        a, memory = numpyro.sample("a", dist.Normal(centre, 10)), numpyro.sample("memory", dist.Beta(2, 3))
+        sd = numpyro.sample("sigma", dist.LogNormal(0, 1)) * jnp.sqrt(1 - memory**2 * (np.arange(len(y)) > 0))
+        numpyro.sample("y", dist.Normal(a + memory * jnp.append(0, y[:-1] - a), sd), obs=y)
+
+    y = np.random.default_rng(0).normal(-25, 0.3, 60)
+    for centre in np.linspace(100, 400, 7):
+        with pytest.warns(PriorConflict, match=r"prior of a, .* a is -2[45]"):
+            fit(series, y, np.array(centre))
+
+
+def test_the_search_has_a_progress_bar_if_the_fit_had(monkeypatch, capsys):
+    monkeypatch.setattr(of_priors, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    for is_shown in (True, False):
+        GVI(normal_mean).fit(KEY, np.linspace(0, 1, 10), progress_bar=is_shown).adversary(KEY)
+        assert ("Letting priors go" in capsys.readouterr().err) is is_shown
