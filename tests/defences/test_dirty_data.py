@@ -137,6 +137,13 @@ def test_the_report_names_the_few_rows_that_decide_an_estimate():
 
 
 @slow
+def test_a_level_of_a_balanced_design_is_not_a_few_rows():
+    x = np.column_stack([np.ones(200), np.tile([0.0, 1, 2, 3, 20], 40)])
+    y = x @ [1, 0.5] + np.random.default_rng(0).normal(size=200)
+    assert "Few rows" not in printed(fit(regression, x, y, loss=BetaLoss(0.25)))
+
+
+@slow
 def test_rows_exactly_on_a_line(precision):
     x = np.arange(20.0)
     with pytest.warns(findings.ExactFit, match="All but row 7 of 'y' fit the model exactly"):
