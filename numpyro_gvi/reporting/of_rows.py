@@ -11,8 +11,8 @@ from numpyro_gvi.robust.probing import can_probe
 
 # In robust sds: where covariates are worth a word, and where their rows are a few that stand apart.
 _NOTABLE, _APART = 3.0, 4.0
-# A larger share of the rows is a level of the design, such as the peaks of a season.
-_FEW = 0.1
+# Rows are few if they give so many times their share. A level of a design, such as a season's peaks, is not.
+_FEW = 6
 # A row is listed if the log-loss has this share of it.
 _MOSTLY = 0.6
 
@@ -39,7 +39,8 @@ def _of_covariates(result: Result) -> Iterator[str]:
             yield f"Discounted, with unusual covariates: {result.rows_text(name, unusual)}." + (
                 f" With a surprising response only: {result.rows_text(name, others)}." * bool(others.any())
             )
-    if may_decide and (found := decisive_rows(result.own, remote, _APART)) and found.rows.mean() < _FEW:
+    found = decisive_rows(result.own, remote, _APART) if may_decide else None
+    if found and found.share > _FEW * found.rows.mean():
         yield (
             f"Few rows decide {found.label}: {found.share:.0%} of what is known of it comes from "
             f"{result.rows_text(found.site, found.rows)} of {found.site}, with unusual covariates."
