@@ -87,9 +87,11 @@ def cell(program, divergence):
 
 def table():
     rows = [["Guide", *DIVERGENCES], ["---"] * (len(DIVERGENCES) + 1)]
+    alike = {}
     for name, build in GUIDES.items():
         program, _ = bind_program(model, build(), None, jax.random.key(0), (), {})
-        rows.append([name, *(cell(program, divergence) for divergence in DIVERGENCES.values())])
+        alike.setdefault(tuple(cell(program, own) for own in DIVERGENCES.values()), []).append(name)
+    rows += [[", ".join(names), *cells] for cells, names in alike.items()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
