@@ -3,6 +3,7 @@
 The remedies for wrong priors, vague ones, wild groups and unfinished fits are tested with those.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -181,3 +182,15 @@ def test_digits_that_float32_loses():
     with pytest.warns(findings.LostDigits, match="ubtract"):
         fit(model, time, y)
     is_sound(fit(model, time - time.mean(), y), slope=2)
+
+
+def test_a_sound_model_that_float32_cannot_hold():
+    def model(x, y):
+        """A softplus, written so that it overflows."""
+        numpyro.sample(
+            "y", dist.Normal(jnp.log1p(jnp.exp(numpyro.sample("b", dist.Normal(10, 1)) * x)), 1), obs=y
+        )
+
+    earns(findings.NotFinite, ["enable_x64"], quiet_fit(model, X, 10 * X + NOISE))
+    with jax.enable_x64(True):
+        is_sound(fit(model, X, 10 * X + NOISE), b=10)

@@ -156,7 +156,9 @@ def _faults(effective: dict[str, float], moves: Move) -> Iterator[Finding]:
     # Chains that never meet are each worth one draw, and so is each of their batches.
     if apart := [name for name, size in effective.items() if size < 2 * _BATCHES]:
         yield ChainsDisagree(
-            f"The chains disagree on {listed(apart)}, which may have several modes. {remedy}"
+            f"The chains disagree on {listed(apart)}, which may have several modes. {remedy} If they can be "
+            "swapped, as a mixture's labels or a network's units can, read only what no swap changes, such "
+            "as predictions."
         )
     elif few := [name for name, size in effective.items() if size < LEAST_EFFECTIVE]:
         yield FewEffectiveDraws(
