@@ -152,13 +152,14 @@ def _as_chains(points: np.ndarray, moves: Move, stride: int, effective: dict[str
 
 
 def _faults(effective: dict[str, float], moves: Move) -> Iterator[Finding]:
-    remedy = "Check that the data or proper priors determine them, or reparameterise them."
+    remedy = (
+        "Check that the data or proper priors determine them, or reparameterise them. If they can be "
+        "swapped, as labels or a network's units can, read only what no swap changes, such as predictions."
+    )
     # Chains that never meet are each worth one draw, and so is each of their batches.
     if apart := [name for name, size in effective.items() if size < 2 * _BATCHES]:
         yield ChainsDisagree(
-            f"The chains disagree on {listed(apart)}, which may have several modes. {remedy} If they can be "
-            "swapped, as a mixture's labels or a network's units can, read only what no swap changes, such "
-            "as predictions."
+            f"The chains disagree on {listed(apart)}, which may have several modes. {remedy}"
         )
     elif few := [name for name, size in effective.items() if size < LEAST_EFFECTIVE]:
         yield FewEffectiveDraws(

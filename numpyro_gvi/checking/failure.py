@@ -105,7 +105,7 @@ def failure(result: Result) -> Finding:
     if step > 1 or not culprits:
         or_slower = ", or lower the step size" * (problem.request.optim is not None)
         advice.append(f"Check that every draw of the latents gives valid parameters{or_slower}.")
-    if not jax.config.jax_enable_x64:
+    if jnp.result_type(float) == np.float32:
         advice.append("If they are valid but can overflow or underflow, call numpyro.enable_x64() first.")
     return NotFinite(
         " ".join([f"The fit stopped at step {step}, where {cause}. It keeps the last finite state.", *advice])
