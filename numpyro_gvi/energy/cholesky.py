@@ -24,12 +24,12 @@ def _convex_root(matrix: np.ndarray) -> np.ndarray:
 
 
 class SparseCholesky:
-    """``L`` with ``L Lᵀ`` the precision. ``counts`` are the sizes of the levels, which come first.
+    """``L`` with ``L Lᵀ = precision + narrow narrowᵀ``. Its methods take vectors as columns.
 
-    Its methods take vectors as columns.
+    ``counts`` are the sizes of the levels, which come first.
     """
 
-    def __init__(self, precision: Any, counts: list[int]) -> None:
+    def __init__(self, precision: Any, counts: list[int], narrow: np.ndarray | None = None) -> None:
         self._levels, floor = [], _LEAST * np.abs(precision.diagonal()) + 1e-300
         for count in counts if precision.shape[0] > _DENSE else ():
             # A robust loss can leave a group with a negative curvature.
@@ -44,6 +44,15 @@ class SparseCholesky:
         self.log_pivots = np.log(
             np.concatenate([*(own[0][:, 0] for own in self._levels), self._core.diagonal()])
         )
+        self._axes: np.ndarray | None = None
+        if narrow is not None and narrow.size:
+            self._axes, lengths, _ = np.linalg.svd(self.whiten(narrow), full_matrices=False)
+            self._shrinkage = 1 - 1 / np.hypot(1, lengths[:, None])
+            self.log_pivots += self._axes**2 @ np.log(np.hypot(1, lengths))
+
+    def _narrowed(self, columns: np.ndarray) -> np.ndarray:
+        axes = self._axes
+        return columns if axes is None else columns - axes @ (self._shrinkage * (axes.T @ columns))
 
     def _by_core(self, columns: np.ndarray, transposed: bool) -> np.ndarray:
         return (
@@ -58,11 +67,11 @@ class SparseCholesky:
         for roots, links, _ in self._levels:
             parts.append(slopes[: len(roots)] / roots)
             slopes = slopes[len(roots) :] - links @ parts[-1]
-        return np.vstack([*parts, self._by_core(slopes, False)])
+        return self._narrowed(np.vstack([*parts, self._by_core(slopes, False)]))
 
     def colour(self, noise: np.ndarray) -> np.ndarray:
         """``L⁻ᵀ noise``, which has this precision if the noise is standard Normal."""
-        end, drawn = len(noise) - len(self._core), np.empty(noise.shape)
+        end, drawn, noise = len(noise) - len(self._core), np.empty(noise.shape), self._narrowed(noise)
         drawn[end:] = self._by_core(noise[end:], True)
         for roots, _, links in self._levels[::-1]:
             drawn[end - len(roots) : end] = (noise[end - len(roots) : end] - links @ drawn[end:]) / roots

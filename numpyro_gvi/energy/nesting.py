@@ -4,7 +4,6 @@ import numpy as np
 import scipy.sparse
 
 from numpyro_gvi.energy.nest import Nest
-from numpyro_gvi.energy.partition import Pattern
 from numpyro_gvi.energy.sparsity import elimination_order
 from numpyro_gvi.energy.surrogate import NO_POWER, Surrogate, Term
 from numpyro_gvi.guides.elimination import link_ends
@@ -36,7 +35,7 @@ def with_small_core(nest: Nest) -> Nest:
         (abs(scaling @ surrogate.precision[large][:, large] @ scaling) > _ROUNDING).tocsr()
     )
     order = np.concatenate([large[order], np.flatnonzero(~is_large)])
-    later = Pattern(pattern.scales, pattern.rest[order], levels, None, order[:0])
+    later = pattern._replace(rest=pattern.rest[order], levels=levels, graph=None, colours=order[:0])
     if sum(later.counts) <= sum(pattern.counts):
         return nest
     terms = [
@@ -51,6 +50,7 @@ def with_small_core(nest: Nest) -> Nest:
             surrogate.unit[order],
             terms,
             surrogate.tilt[order],
+            surrogate.narrow[order],
         )
     )
 
@@ -59,6 +59,7 @@ def can_follow(nest: Nest) -> bool:
     pattern = nest.surrogate.pattern
     return (
         len(pattern.scales) > 0
+        and not pattern.narrow.any()
         and (len(pattern.rest) - sum(pattern.counts)) ** 2 * len(pattern.rest) <= _AFFORDABLE
     )
 

@@ -15,6 +15,8 @@ _SENSITIVE = 0.1
 #: A dense precision of more coordinates takes over a twentieth of a second to factorise.
 LARGEST_CORE = 1500
 _PROBES = 4
+# Products span fewer directions than they are many if the weakest is below this share of the strongest.
+_NO_DIRECTION = 1e-3
 
 
 class Pattern(NamedTuple):
@@ -28,6 +30,8 @@ class Pattern(NamedTuple):
     #: The links among the first of the rest, and colours that tell those apart. All others are dense.
     graph: Any
     colours: np.ndarray
+    #: The term that links all but bends only a few directions, as a soft constraint on a sum does.
+    narrow: np.ndarray
 
     @property
     def counts(self) -> list[int]:
@@ -75,11 +79,31 @@ def _scales(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray)
     return np.sort(np.concatenate([bounded, real[ranked]])[:_MOST_SCALES])
 
 
+def narrow_root(energy: Energy, point: np.ndarray, unit: np.ndarray, term: np.ndarray) -> np.ndarray:
+    """A root of a term's Hessian in these units, by Nyström's method. It is exact below `_PROBES` columns."""
+    if not term.any():
+        return np.zeros((len(point), 0))
+    vectors = np.random.default_rng(0).standard_normal((_PROBES, len(point)))
+    products = np.nan_to_num(energy.expansion(point, vectors * unit, term).products * unit)
+    values, axes = np.linalg.eigh(vectors @ products.T)
+    kept = np.abs(values) > _NO_DIRECTION * np.abs(values).max()
+    return products.T @ axes[:, kept] / np.sqrt(np.abs(values[kept]))
+
+
+def _narrow_term(energy: Energy, point: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    layout, term = energy.layout, np.zeros(len(energy.sites))
+    for place, name in enumerate(energy.sites if layout.size > LARGEST_CORE else ()):
+        if name not in layout.latents and (name not in layout.observed or not layout.observed[name].shape):
+            term[place] = 0 < narrow_root(energy, point, unit, np.eye(len(term))[place]).shape[1] < _PROBES
+    return term if narrow_root(energy, point, unit, term).shape[1] < _PROBES else 0 * term
+
+
 def partition(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> Pattern | None:
     """None if too many coordinates are densely linked. ``unit`` has the `own_sds`."""
     layout, scales = energy.layout, _scales(energy, loc, root, unit)
     # At the centre itself, symmetry can make a link vanish.
     point = loc + unit * np.random.default_rng(0).standard_normal(len(loc)) / 2
+    narrow = _narrow_term(energy, point, unit)
     large = sorted(
         (k for k, own in layout.latents.items() if own.size > SMALL_SITE),
         key=lambda k: -layout.latents[k].size,
@@ -94,11 +118,13 @@ def partition(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarra
         def products(vectors: np.ndarray, own: np.ndarray = locals_) -> np.ndarray:
             whole = np.zeros((len(vectors), layout.size), energy.dtype)
             whole[:, own] = vectors * unit[own]
-            return energy.expansion(point, whole).products[:, own]
+            return energy.expansion(point, whole, 1 - narrow).products[:, own]
 
         graph = find_links(products, len(locals_)) if count else graph_of(locals_, locals_, 0)
         if graph is not None:
             order, levels = elimination_order(graph)
             graph = graph[order][:, order] if count else graph
-            return Pattern(scales, np.concatenate([locals_[order], core]), levels, graph, colouring(graph))
+            return Pattern(
+                scales, np.concatenate([locals_[order], core]), levels, graph, colouring(graph), narrow
+            )
     return None

@@ -11,11 +11,13 @@ Products = Callable[[np.ndarray], np.ndarray]
 
 # A probe sums the columns of one colour. With this many, a row of 8 links rules out most at each pass.
 _COLOURS = 64
-# A row with more suspects than this is dense.
+# A matrix is dense if its average row has more suspects than this, or one row links to half of all, or
+# to as many as there are colours.
 _MOST_SUSPECTS = 32
 _COLUMNS = 3
-# A local with more links than this joins the core, as its elimination would link all of those.
-_WIDEST = 10
+# A local with more links than this joins the core, as its elimination would link all of those. A core of more
+# coordinates than the second number is slow enough to be worth wider levels.
+_WIDEST, _SLOW_CORE = 10, 300
 # One more level costs the compiler more than so few coordinates cost the core.
 _FEWEST_LEFT = 24
 
@@ -37,7 +39,7 @@ def find_links(products: Products, size: int) -> Any:
     is_lit = products(first * random.uniform(1, 2, size)) != 0
     if not np.any(is_lit & (first == 0)):
         return graph_of(places, places, size)
-    if is_lit[-_COLUMNS:].sum(1).max() > _MOST_SUSPECTS:
+    if is_lit[-_COLUMNS:].sum(1).mean() > _MOST_SUSPECTS:
         return None
     while size > span * _COLOURS:
         span *= 4
@@ -47,14 +49,14 @@ def find_links(products: Products, size: int) -> Any:
         return products(probes * random.uniform(1, 2, size)) != 0
 
     runs, rows = np.nonzero(lit(np.arange(-(-size // span))))
-    while span > 1 and np.bincount(rows, minlength=1).max() <= _MOST_SUSPECTS:
+    while span > 1 and len(rows) <= _MOST_SUSPECTS * size:
         span //= 4
         rows, runs = np.repeat(rows, 4), (4 * runs[:, None] + np.arange(4)).ravel()
         colours = random.integers(_COLOURS, size=-(-size // span))
         rows, runs = rows[runs < len(colours)], runs[runs < len(colours)]
         kept = lit(colours)[colours[runs], rows]
         rows, runs = rows[kept], runs[kept]
-    if np.bincount(rows, minlength=1).max() > _MOST_SUSPECTS:
+    if len(rows) > _MOST_SUSPECTS * size:
         return None
     suspects = graph_of(rows, runs, size)
     if size > _COLOURS:
@@ -62,7 +64,8 @@ def find_links(products: Products, size: int) -> Any:
         colours = random.integers(_COLOURS, size=size)
         kept = lit(colours)[colours[runs], rows]
         suspects = graph_of(rows[kept], runs[kept], size)
-    return suspects.multiply(suspects.T) + graph_of(places, places, size)
+    graph = suspects.multiply(suspects.T) + graph_of(places, places, size)
+    return graph if np.diff(graph.indptr).max() < min(_COLOURS, max(size / 2, _MOST_SUSPECTS + 1)) else None
 
 
 def _unlinked(graph: Any, candidates: np.ndarray) -> np.ndarray:
@@ -94,9 +97,13 @@ def elimination_order(graph: Any) -> Ordering:
     size, left, stages = graph.shape[0], np.arange(graph.shape[0]), []
     while len(left):
         degrees = np.diff(graph.indptr) - 1
-        candidates = np.flatnonzero(degrees <= min(2 * degrees.min() + 2, _WIDEST))
+        is_slow = len(left) > _SLOW_CORE
+        widest = _MOST_SUSPECTS if is_slow else _WIDEST
+        candidates = np.flatnonzero(
+            degrees <= min(max(2 * degrees.min() + 2, is_slow * np.median(degrees)), widest)
+        )
         chosen = _unlinked(graph, candidates[np.argsort(degrees[candidates], kind="stable")])
-        if len(chosen) < len(left) and (len(left) <= _FEWEST_LEFT or len(chosen) < len(left) / _WIDEST):
+        if len(chosen) < len(left) and (len(left) <= _FEWEST_LEFT or len(chosen) < len(left) / widest):
             break
         others = np.setdiff1d(np.arange(len(left)), chosen)
         reach = graph[chosen][:, others]

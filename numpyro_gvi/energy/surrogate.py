@@ -16,7 +16,7 @@ import scipy.sparse
 
 from numpyro_gvi.energy.cholesky import SparseCholesky
 from numpyro_gvi.energy.energy import Energy
-from numpyro_gvi.energy.partition import Pattern
+from numpyro_gvi.energy.partition import Pattern, narrow_root
 from numpyro_gvi.tracing.layout import SMALL_SITE, Layout
 
 # The draws at which the scales' effect is found, and over which a Hessian is averaged if that is cheap.
@@ -66,6 +66,8 @@ class Surrogate:
     terms: list[Term]
     #: What the powers and the stretches leave unexplained of the gradient's slopes in the scales.
     tilt: np.ndarray
+    #: A root of the Hessian of the pattern's narrow term, which the `precision` lacks.
+    narrow: np.ndarray
 
     def moved(self, offset: np.ndarray) -> Self:
         """With the scales at another place."""
@@ -92,7 +94,7 @@ class Surrogate:
 
     @cached_property
     def given(self) -> Given:
-        factor, pattern = SparseCholesky(self.precision, self.pattern.counts), self.pattern
+        factor, pattern = SparseCholesky(self.precision, self.pattern.counts, self.narrow), self.pattern
         mean = np.empty(len(self.scales) + len(self.unit))
         mean[pattern.scales] = self.scales
         step = factor.colour(factor.whiten(sum(term.slope for term in self.terms)[:, None]))[:, 0]  # type: ignore[index]
@@ -244,7 +246,8 @@ def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndar
     )
     terms: list[Term] = []
     for term in _terms_of(energy, scales):
-        gradient = energy.gradients(points, term).mean(0, float)[rest] * unit
+        is_first, term = not terms, term * (1 - pattern.narrow)
+        gradient = energy.gradients(points, term + is_first * pattern.narrow).mean(0, float)[rest] * unit
         hessian = _hessian(energy, pattern, term, at, units)
         if not (np.isfinite(gradient).all() and np.isfinite(hessian.data).all()):
             return None
@@ -270,4 +273,6 @@ def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndar
         term._replace(slope=term.slope + term.hessian.tocsr() @ ((origin - centre[rest]) / unit))
         for term in terms
     ]
-    return Surrogate(pattern, centre[scales], origin, unit, terms, tilt)
+    narrow = narrow_root(energy, centre, units, pattern.narrow)[rest]
+    terms[0].slope[:] += narrow @ ((origin - centre[rest]) / unit @ narrow)
+    return Surrogate(pattern, centre[scales], origin, unit, terms, tilt, narrow)

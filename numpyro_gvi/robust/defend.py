@@ -40,7 +40,7 @@ from numpyro_gvi.robust.surprise import Rows, Surprises, most_by_chance
 _HOLD = 16.0
 # A row whose weight in the sound fit is below this is not vouched for.
 _SOUND = 0.5
-# Where the fit chose the power, a gross outlier with less weight than this has none.
+# Some outliers with less weight than this have none.
 _IGNORED = 0.01
 # A row was given up if the fit's own uncertainty explains all but this share of its surprise.
 _EXPLAINED = 0.25
@@ -123,10 +123,11 @@ def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[s
         excess = np.maximum(_HOLD * float(losses[name].power) * found.surprises.leverages[name], 1)
         trusted[name] = (found.weights[name] > _SOUND) * (1 - 1 / excess)
         kept[name] = np.where(found.outliers[name], ordinary.get(name, 1.0), 1.0)
-        if name in chosen:
-            # Under the β-loss, even a row with no weight left widens the noise a little.
-            log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
-            kept[name] *= ~(found.gross(name) & (log_weights < np.log(_IGNORED)))
+        # Under the β-loss, even a row with no weight left widens the noise a little. And one with a latent
+        # of its own digs a narrow well in that latent's tail, which has no mass but slows the chains.
+        is_dropped = (found.gross(name) & (name in chosen)) | (found.surprises.leverages[name] >= 1)
+        log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
+        kept[name] *= ~(found.outliers[name] & is_dropped & (log_weights < np.log(_IGNORED)))
     # A rule that changes no row is left out, so that such a fit compiles nothing new.
     dtype = found.fit.energy.dtype
     return {
@@ -203,7 +204,9 @@ def doubts(result: Result) -> list[Finding]:
 
 def _given_up(result: Result, robust: list[str]) -> Iterator[Finding]:
     fitted = result.own
-    sites = [k for k in robust if hasattr(fitted.losses[k], "power") and result.rows[k].discounted.any()]
+    # Where rows are trusted, only those that the others contradict can have been discounted.
+    unruled = [name for name in robust if name not in fitted.objective.rules.trusted]
+    sites = [k for k in unruled if hasattr(fitted.losses[k], "power") and result.rows[k].discounted.any()]
     if not sites or (spread := Spread.of_guide(fitted)) is None:
         return
     surprises = Surprises(fitted.energy, sites, Settled(fitted.energy, *spread, [], result.nest))

@@ -12,7 +12,15 @@ from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding
 from numpyro_gvi.fitting.by_curvature import Settled, settled
 from numpyro_gvi.fitting.newton import Surface, at_rest, minimise, trusted_basis
-from numpyro_gvi.robust.surprise import Rows, Surprises, chances, most_by_chance, surprises_at, too_rare
+from numpyro_gvi.robust.surprise import (
+    ALONE,
+    Rows,
+    Surprises,
+    chances,
+    most_by_chance,
+    surprises_at,
+    too_rare,
+)
 
 # A round costs a fit. They end once this share of the outliers or less changes sides.
 _MOST_ROUNDS, _ROUNDS_IF_COSTLY, _SETTLED = 8, 2, 0.05
@@ -23,6 +31,8 @@ _SAME_WEIGHT = 1.5
 # An outlier is mild within so many times the surprise that makes one. Such rows come back if that costs less
 # than this share of it.
 _MILD, _CHEAP = 3.0, 0.6
+# That of z²/2.
+_MEDIAN_SURPRISE = 0.227
 
 
 class Screened(NamedTuple):
@@ -99,6 +109,23 @@ def _iterated(
     return found
 
 
+def _without_hidden_ones(found: Screened, convicted: Rows) -> Screened:
+    """A row with an effect of its own looks sound while it is in the fit. With equal effects it shows."""
+    surprises, fit, energy = found.surprises, found.fit, found.surprises.energy
+    layout, weights, pooled = energy.layout, dict(found.weights), fit.loc.copy()
+    alone = {name: own > ALONE for name, own in surprises.leverages.items()}
+    if not layout.is_hierarchical or not (count := sum(map(np.sum, alone.values()))):
+        return found
+    for own in (layout.indices([name]) for name in layout.effects if 2 * layout.latents[name].size >= count):
+        pooled[own] = np.median(pooled[own])
+    for name, (own,) in surprises_at(energy, list(alone), pooled[None]).items():
+        dispersion = max(1, np.nanmedian(own) / _MEDIAN_SURPRISE)
+        weights[name] = weights[name] * ~(alone[name] & too_rare(chances(energy, name, own / dispersion)))
+    if all(np.array_equal(own, found.weights[name]) for name, own in weights.items()):
+        return found
+    return _iterated(energy, weights, (fit.loc, fit.root), convicted, None) or found
+
+
 def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     """Rows that surprise for one shared reason, as a small group's do, cost little to take in together."""
     fit, energy = found.fit, found.surprises.energy
@@ -136,4 +163,4 @@ def screened(
     }
     weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
     found = _iterated(energy, weights, (loc, root), convicted, by_steps)
-    return found and _with_mild_ones_back(found, convicted)
+    return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted)

@@ -19,10 +19,12 @@ Rows = dict[str, np.ndarray]
 _SMALL_POWER = 0.1
 # Draws are so many, unless they would cost more than this in rows and coordinates.
 _MOST_DRAWS, _BUDGET = 256, 4e6
-# In sds: the ends of the lines along which a row's density is searched for a peak.
+# A row's density is searched for a peak at draws that are so many times as wide.
 _REACH = 4.0
 # The nearest of such draws is so many times less surprising than a typical one, unless tails are heavy.
 _NEARER = 30
+#: A row with more leverage than this decides its own prediction.
+ALONE = 0.5
 # Of the rows that are taken for outliers, about this share may be sound.
 _FALSE_DISCOVERIES = 0.1
 
@@ -98,22 +100,28 @@ class Surprises:
     @np.errstate(all="ignore")
     def predictive(self) -> Rows:
         """With the fit's own uncertainty allowed for."""
-        found, far = {}, None
+        found = {}
         for name, drawn in self._at(self.noise).items():
-            centre, least = self.at_centre[name], drawn.min(0)
-            found[name] = np.minimum(centre, least - np.log(np.exp(least - drawn).mean(0)))
-            # No draw may hit a narrow likelihood, though they pass it on both sides. Some come near, then.
-            limit = most_by_chance(self.energy, name)
-            is_near = (found[name] > limit / 2) & (
-                least < np.maximum(np.median(drawn, 0) / _NEARER, 6 * limit)
-            )
-            if is_near.any():
-                far = far or self._at(_REACH * self.with_scales_held)
-                ends = far[name].reshape(-1, 2, *centre.shape).min(1)
-                peaks = is_near * np.maximum(np.sum(ends > centre + 1, 0) - 1, 0) / len(ends)
-                sds = _REACH / 2 * scipy.special.ndtri(1 - peaks / 2)
-                found[name] = np.minimum(found[name], (sds**2 + _width(self.energy, name)) / 2)
+            # One draw may hit a narrow likelihood by luck, so the best is left out.
+            drawn, limit = np.partition(drawn, 1, 0)[1:], most_by_chance(self.energy, name)
+            by_draws = drawn[0] - np.log(np.exp(drawn[0] - drawn).mean(0))
+            found[name] = own = np.minimum(self.at_centre[name], by_draws)
+            # No draw may hit a narrow likelihood, though they pass it on both sides.
+            if (is_narrow := (own > limit / 2) & (self.leverages[name] > ALONE)).any():
+                far, places = (part[name][:, is_narrow] for part in self._along_lines)
+                best, outermost = (np.take_along_axis(far, k.argmin(0)[None], 0)[0] for k in (far, places))
+                is_peak = best < np.minimum(outermost - 1, np.maximum(np.median(far, 0) / _NEARER, 6 * limit))
+                sds = np.take_along_axis(places, far.argmin(0)[None], 0)[0]
+                at_peak = np.where(is_peak, (sds**2 + _width(self.energy, name)) / 2, np.inf)
+                own[is_narrow] = np.fmin(own[is_narrow], at_peak)
         return found
+
+    @cached_property
+    def _along_lines(self) -> tuple[Rows, Rows]:
+        """The surprises at wide draws, and how many sds each draw moves a row's prediction away from it."""
+        far, near = (self._at(reach * self.with_scales_held) for reach in (_REACH, 1 / _REACH**2))
+        slopes = {name: own - own[np.arange(len(own)) ^ 1] for name, own in near.items()}
+        return far, {name: _REACH * own / own.std(0) for name, own in slopes.items()}
 
     @cached_property
     @np.errstate(all="ignore")

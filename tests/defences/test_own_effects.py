@@ -1,0 +1,50 @@
+"""Gross errors in rows that each have an effect of their own, which could take them in."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+from numpyro_gvi import GVI, BetaLoss, GammaLoss
+
+
+def effects(count, centred):
+    mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfNormal(2))
+    if centred:
+        return numpyro.sample("effect", dist.Normal(mu, tau).expand([count]))
+    return mu + tau * numpyro.sample("z", dist.Normal().expand([count]))
+
+
+def counts(size, y, centred):
+    numpyro.sample("y", dist.Poisson(size * jnp.exp(effects(len(y), centred))), obs=y)
+
+
+def studies(size, y, centred):
+    numpyro.sample("y", dist.Normal(effects(len(y), centred), 0.3 * size), obs=y)
+
+
+def summary(model, *data, **objective):
+    posterior = GVI(model, **objective).fit(jax.random.key(0), *data, progress_bar=False)
+    assert not posterior.notes
+    return posterior.summary(["mu", "tau"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [60, 500])
+@pytest.mark.parametrize(("centred", "loss"), [(True, BetaLoss("auto")), (False, GammaLoss("auto"))], ids=str)
+@pytest.mark.parametrize("model", [counts, studies])
+def test_they_do_no_more_harm_than_missing_rows(model, centred, loss, rows):
+    wrong = rows // 20
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        size, effect = np.exp(0.4 * random.normal(size=rows)), 2 + 0.6 * random.normal(size=rows)
+        y = random.poisson(size * np.exp(effect)) if model is counts else random.normal(effect, 0.3 * size)
+        y[:wrong] += 5 * np.ptp(y)
+        found, sound = (
+            summary(model, size, y, centred, loss=loss),
+            summary(model, size[wrong:], y[wrong:], centred),
+        )
+        assert np.all(np.abs(found["mean"] - sound["mean"]) < sound["sd"])
+        np.testing.assert_allclose(found["sd"], sound["sd"], rtol=0.25)
