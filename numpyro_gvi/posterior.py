@@ -26,14 +26,21 @@ from numpyro_gvi.reporting.influence import Influence
 from numpyro_gvi.reporting.linear_response import LinearResponse
 from numpyro_gvi.reporting.live import Live
 from numpyro_gvi.reporting.loo import leave_out
-from numpyro_gvi.reporting.row_table import chosen_site, frame_of, row_table
+from numpyro_gvi.reporting.row_table import frame_of, row_table
 from numpyro_gvi.reporting.tables import shares_table
+from numpyro_gvi.reporting.text import Page, Printed
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.choices import Calibration, PowerCurve
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.levels import units_of
 from numpyro_gvi.result.new_rows import new_weights
-from numpyro_gvi.result.row_terms import data_site, require_rows, require_smooth_guide, require_spread
+from numpyro_gvi.result.row_terms import (
+    chosen_site,
+    data_site,
+    require_rows,
+    require_smooth_guide,
+    require_spread,
+)
 from numpyro_gvi.result.row_weights import announced, lacks_meaning, no_weights
 from numpyro_gvi.result.serving import serve
 from numpyro_gvi.robust.automatic_power import POWERS
@@ -43,7 +50,7 @@ from numpyro_gvi.tracing.row_names import index_for, row_labels
 
 
 @undebugged
-class Posterior:
+class Posterior(Printed):
     """A fitted guide, with its model and its data. `GVI.fit` and `GVI.posterior` make one.
 
     Attributes
@@ -231,7 +238,12 @@ class Posterior:
             weights = new_weights(serving, source.objective)
         else:
             weights = source.observation_weights()
-        name = chosen_site(list(weights), var_name)
+        if not weights:
+            raise GVIError(
+                "rows() needs the data of an observed site, with a law for each row. Pass the data, and "
+                "write a likelihood with discrete latents as a MixtureSameFamily."
+            )
+        name = chosen_site(list(weights), var_name, "rows()")
         if args or kwargs:
             return row_table(serving, name, weights[name])
         if isinstance(source, Live):
@@ -475,8 +487,5 @@ class Posterior:
         """
         return Posterior(Restored(path, model, guide, loss))
 
-    def __repr__(self) -> str:
-        return self._source.page().text()
-
-    def _repr_html_(self) -> str:
-        return self._source.page().html()
+    def _page(self) -> Page:
+        return self._source.page()

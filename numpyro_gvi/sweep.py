@@ -20,7 +20,7 @@ from numpyro_gvi.problem.request import Request
 from numpyro_gvi.reporting.arrangement import prominence
 from numpyro_gvi.reporting.live import Live
 from numpyro_gvi.reporting.sensitivity import disagreements, hyperparameters, plot_sweep
-from numpyro_gvi.reporting.text import Page
+from numpyro_gvi.reporting.text import Page, Printed
 from numpyro_gvi.result.finished import Ending, Result
 from numpyro_gvi.tracing.data_checks import listed
 
@@ -36,7 +36,7 @@ class Pairing(NamedTuple):
 
 
 @undebugged
-class Sweep(Sequence[Posterior]):
+class Sweep(Printed, Sequence[Posterior]):
     """A `Posterior` for each pairing, with the divergence changing fastest. `GVI.sweep` makes one.
 
     A pairing that was refused holds None.
@@ -165,12 +165,6 @@ class Sweep(Sequence[Posterior]):
         return Page(
             heading + paragraphs, table.rename_axis(None), ["Estimates are means, with sds in brackets."]
         )
-
-    def __repr__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()
 
 
 def _choices(given: Any, name: str) -> list[Any]:

@@ -1,9 +1,6 @@
 """What the divergences that measure distances between points share."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from numpyro_gvi.divergences.divergence import Divergence
@@ -38,8 +35,3 @@ class Metric(Divergence):
 
     def route(self, how: str) -> str:
         return f"{how}, in {self.space} space"
-
-
-def safe_sqrt(square: Any) -> Array:
-    """A square root that is 0, with a finite gradient, at 0 and below."""
-    return jnp.where(square <= 0, 0.0, jnp.sqrt(jnp.where(square <= 0, 1.0, square)))

@@ -10,12 +10,13 @@ from jax import Array
 
 from numpyro_gvi.divergences.conjugates import Vector
 from numpyro_gvi.divergences.divergence import Estimate
-from numpyro_gvi.divergences.metric import Metric, safe_sqrt
+from numpyro_gvi.divergences.metric import Metric
 from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.divergences.smooth_forms import KernelDistance, Smooth
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal, Gaussian, Triangular
 from numpyro_gvi.foundation.kernels import RBF, KernelLike, checked_kernel, gram
+from numpyro_gvi.foundation.numerics import safe_sqrt
 
 _DRAWS = 64
 

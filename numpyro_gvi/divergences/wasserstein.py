@@ -10,7 +10,7 @@ import scipy
 from jax import Array
 
 from numpyro_gvi.divergences.divergence import Estimate
-from numpyro_gvi.divergences.metric import Metric, safe_sqrt
+from numpyro_gvi.divergences.metric import Metric
 from numpyro_gvi.divergences.pair.coordinates import factorised, prior_is_elementwise
 from numpyro_gvi.divergences.pair.grids import mean_unless_heavy, unless_divergent
 from numpyro_gvi.divergences.pair.requirements import additive_scale, require_unscaled
@@ -19,6 +19,7 @@ from numpyro_gvi.divergences.transport import Transport, matching_root, normal_s
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.gaussians import DENSE_LIMIT, Diagonal, Gaussian, whiten
 from numpyro_gvi.foundation.keys import stream
+from numpyro_gvi.foundation.numerics import safe_sqrt
 
 _DRAWS = 32
 

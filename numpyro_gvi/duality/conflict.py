@@ -28,7 +28,7 @@ def prior_z(fitted: Fitted, mean: Array) -> Array:
 
     A site's prior is taken at its parents' estimates, so a conflict shows at the level that has it.
     """
-    pair = fitted.pair(jnp.asarray(fixed_key()))
+    pair = fitted.pair(fixed_key())
     # Only the model moves, which any guide allows.
     pair = replace(pair, run=pair.run._replace(model=pair.model_at(mean)))
     return jnp.concatenate([_of_site(pair.only([name])) for name in pair.names])

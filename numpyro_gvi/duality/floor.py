@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.duality.pool import Quadratic
+from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.fitting.newton import Surface, at_rest, descend, minimise
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
@@ -37,7 +37,7 @@ def along(basis: Array, offset: Array) -> Array:
 @sized_jit()
 def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple[Array, Array, Array]:
     def loss(offset: Array) -> Array:
-        return fitted.loss(fitted.model_at(start + along(basis, offset)), jnp.asarray(fixed_key()))
+        return fitted.loss(fitted.model_at(start + along(basis, offset)), fixed_key())
 
     def stage(offset: Array, _: None) -> tuple[Array, Array]:
         return (descend(jax.grad(loss), offset, _STEPS),) * 2
@@ -52,12 +52,10 @@ def _descents(fitted: Fitted, start: Array, basis: Array, nudge: Array) -> tuple
     return start + jax.vmap(partial(along, basis))(offsets), here, nudged
 
 
-def find_floor(fitted: Fitted, quadratic: Quadratic, start: np.ndarray) -> Floor:
-    """Descend the loss alone. It has no lower bound if it runs away, or if it ends on a needle."""
+def find_floor(fitted: Fitted, basis: np.ndarray, start: np.ndarray) -> Floor:
+    """Descend the loss along ``basis``. It has no lower bound if it runs away, or if it ends on a needle."""
     nudge = 1e-2 * np.random.default_rng(0).standard_normal(len(start)) / np.sqrt(len(start))
-    points, losses, nudged = (
-        np.asarray(part, float) for part in _descents(fitted, start, quadratic.basis, nudge)
-    )
+    points, losses, nudged = (np.asarray(part, float) for part in _descents(fitted, start, basis, nudge))
     finite = np.isfinite(losses)
     if not finite.any():
         return Floor(-np.inf, start, bool(np.all(losses != -np.inf)))
@@ -68,3 +66,17 @@ def find_floor(fitted: Fitted, quadratic: Quadratic, start: np.ndarray) -> Floor
     )
     on_a_needle = not nudged[best] - losses[best] < _NEEDLE + 1e-4 * abs(losses[best])
     return Floor(float(losses[best]), points[best], not (runs_away or on_a_needle))
+
+
+def failed_assumptions(fitted: Fitted, divergence: Divergence, floor: Floor) -> list[str]:
+    """Those of the duality theorem that do not hold."""
+    failed = [
+        f"{term!r} is not convex in q, so the best response's price may be too low"
+        for term in divergence.terms()
+        if not term.convex
+    ]
+    if improper := fitted.improper_sites:
+        failed.append(f"the prior is improper, or has an unknown normaliser, at {improper}")
+    if not floor.bounded:
+        failed.append("the loss has no lower bound")
+    return failed

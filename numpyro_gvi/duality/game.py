@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array
@@ -13,12 +12,13 @@ from numpyro_gvi.divergences.conjugates import Conjugate
 from numpyro_gvi.divergences.schedule import frozen_at
 from numpyro_gvi.duality import gap as gaps
 from numpyro_gvi.duality.annealing import by_annealing
-from numpyro_gvi.duality.floor import Floor, find_floor
+from numpyro_gvi.duality.floor import Floor, failed_assumptions, find_floor
 from numpyro_gvi.duality.pool import Pool, Quadratic, at_points, best_response, draw_pool, is_invertible
 from numpyro_gvi.errors import GVIError, Unavailable
 from numpyro_gvi.foundation.compiling import remembered, sized_jit
-from numpyro_gvi.foundation.keys import fixed_key, host_key
+from numpyro_gvi.foundation.keys import fixed_key, host_key, host_random
 from numpyro_gvi.result.fitted import Fitted, repeated_terms
+from numpyro_gvi.result.site_draws import sites_at
 from numpyro_gvi.result.slopes import slopes
 
 
@@ -27,8 +27,7 @@ class Game:
 
     def __init__(self, fitted: Fitted, rng_key: Array) -> None:
         self.fitted, step = fitted, int(fitted.setting.step)
-        # Drawn on the host, so that no program is compiled for it.
-        random = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+        random = host_random(rng_key)
         self.keys = [host_key(random) for _ in range(4)]
         self.divergence = frozen_at(fitted.objective.divergence, step)
         self.strength, self.joint = float(self.divergence.strength(step)), self.divergence.joint()
@@ -46,9 +45,7 @@ class Game:
     def _why_no_response(self) -> str | None:
         try:
             jax.eval_shape(
-                lambda fitted: best_response(
-                    fitted.objective.divergence, fitted.pair(jnp.asarray(fixed_key()))
-                ),
+                lambda fitted: best_response(fitted.objective.divergence, fitted.pair(fixed_key())),
                 self.fitted,
             )
         except Unavailable as reason:
@@ -69,21 +66,11 @@ class Game:
     @cached_property
     def floor(self) -> Floor:
         pool = self.pool
-        floor = find_floor(self.fitted, self.quadratic, pool.points[np.argmin(pool.loss)].astype(float))
+        floor = find_floor(self.fitted, self.quadratic.basis, pool.points[np.argmin(pool.loss)].astype(float))
         return floor._replace(bounded=floor.bounded or pool.noisy)
 
     def assumptions(self) -> list[str]:
-        """Those of the duality theorem that do not hold."""
-        failed = [
-            f"{term!r} is not convex in q, so the best response's price may be too low"
-            for term in self.divergence.terms()
-            if not term.convex
-        ]
-        if improper := self.fitted.improper_sites:
-            failed.append(f"the prior is improper, or has an unknown normaliser, at {improper}")
-        if not self.floor.bounded:
-            failed.append("the loss has no lower bound")
-        return failed
+        return failed_assumptions(self.fitted, self.divergence, self.floor)
 
     def _conjugate(self) -> tuple[float, Conjugate]:
         if self.joint is None:
@@ -149,7 +136,7 @@ class Game:
     def price_of(self, perturbation: Any) -> tuple[float, float]:
         """The price of any function of a dict of draws, and its Monte Carlo error."""
         pool = self.pool
-        sites = jax.device_get(_constrained(self.fitted, pool.points))
+        sites = sites_at(self.fitted, pool.points, names=tuple(self.fitted.layout.latents))
         values = np.asarray(perturbation(sites), float)
         if values.shape != pool.loss.shape:
             raise GVIError(
@@ -189,17 +176,10 @@ def _unconstrained(fitted: Fitted, centre: Array, values: dict[str, Array]) -> A
     others = {name: value for name, value in fitted.layout.unpack(centre).items() if name not in values}
 
     def point(values: dict[str, Array]) -> Array:
-        key = jnp.asarray(fixed_key())
+        key = fixed_key()
         run = fitted.program.model.run(
             fitted.data, fitted.setting.params, key, values, unconstrained=others, sum_discrete=False
         )
         return fitted.point_of(run)
 
     return jax.vmap(point)(values)
-
-
-@sized_jit()
-def _constrained(fitted: Fitted, points: Array) -> dict[str, Array]:
-    return fitted.in_batches(
-        lambda point: {k: fitted.model_at(point).sites[k]["value"] for k in fitted.layout.latents}, points
-    )

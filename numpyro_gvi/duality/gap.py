@@ -9,12 +9,12 @@ from jax import Array
 from scipy.special import logsumexp, softmax
 
 from numpyro_gvi.divergences.conjugates import Best, Conjugate
-from numpyro_gvi.divergences.metric import safe_sqrt
 from numpyro_gvi.duality.floor import Floor, along
 from numpyro_gvi.duality.pool import GROUPS, Pool, Quadratic
 from numpyro_gvi.errors import Unavailable
 from numpyro_gvi.fitting.newton import descend
 from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.numerics import safe_sqrt
 from numpyro_gvi.result.fitted import Fitted
 
 _SAMPLING = "importance sampling"

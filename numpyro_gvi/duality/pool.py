@@ -17,8 +17,8 @@ from numpyro_gvi.divergences.pair.view import Pair
 from numpyro_gvi.errors import Unavailable
 from numpyro_gvi.foundation.compiling import remembered, sized_jit
 from numpyro_gvi.foundation.gaussians import LOG_SQRT_2PI
-from numpyro_gvi.foundation.keys import fixed_key, stream, streams
-from numpyro_gvi.foundation.numerics import differ
+from numpyro_gvi.foundation.keys import fixed_key, host_random, stream, streams
+from numpyro_gvi.foundation.numerics import differ, draws_within
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.slopes import Slopes
 from numpyro_gvi.tracing.program import Noise
@@ -120,7 +120,7 @@ def _described(fitted: Fitted, pair: Pair, key: Array, responds: bool) -> tuple[
 @sized_jit(2, passes=lambda fitted, points, _: len(points) * fitted.loss_cost)
 def at_points(fitted: Fitted, points: Array, responds: bool) -> tuple[Array, ...]:
     """The loss, log q, the log-prior, the best response and its price at each point."""
-    key = jnp.asarray(fixed_key())
+    key = fixed_key()
     pair = fitted.pair(key)
     return fitted.in_batches(
         lambda own: _described(fitted, pair.at(own[0]), own[1], responds), (points, streams(key, len(points)))
@@ -130,7 +130,7 @@ def at_points(fitted: Fitted, points: Array, responds: bool) -> tuple[Array, ...
 @sized_jit(2, 3)
 def _at_own_draws(fitted: Fitted, rng_key: Array, count: int, responds: bool) -> tuple[Array, ...]:
     def at_draw(noise: Noise) -> tuple[Array, ...]:
-        pair = fitted.pair(jnp.asarray(fixed_key()), noise)
+        pair = fitted.pair(fixed_key(), noise)
         return pair.point, *_described(fitted, pair, noise.key, responds)
 
     return fitted.over_draws(at_draw, rng_key, count)
@@ -150,7 +150,7 @@ def _can_sample_prior(fitted: Fitted) -> bool:
     if fitted.improper_sites:
         return False
     try:
-        jax.eval_shape(lambda fitted: fitted.pair(jnp.asarray(fixed_key())).sample_prior(1), fitted)
+        jax.eval_shape(lambda fitted: fitted.pair(fixed_key()).sample_prior(1), fitted)
     except NotImplementedError:
         return False
     return True
@@ -164,9 +164,7 @@ def draw_pool(
     fitted: Fitted, rng_key: Array, quadratic: Quadratic, ladder: np.ndarray, responds: bool, most: int
 ) -> Pool:
     """``most`` bounds the draws from the guide in each group."""
-    count = GROUPS * int(
-        np.clip(2 ** int(np.log2(1 + 2e5 / (fitted.layout.rows + fitted.layout.size))), 8, most)
-    )
+    count = GROUPS * draws_within(2e5 / (fitted.layout.rows + fitted.layout.size), 8, most)
     if not is_invertible(fitted):
         points, loss, log_q, log_prior, response, price = (
             np.asarray(part, float) for part in _at_own_draws(fitted, rng_key, count, responds)
@@ -186,7 +184,7 @@ def draw_pool(
         )
     from_prior = count // 4 if can_sample_prior(fitted) else 0
     per_rung = GROUPS * max(1, count // GROUPS // len(ladder))
-    generator = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+    generator = host_random(rng_key)
     laws = map(quadratic.tempered, ladder)
     rungs = [quadratic.to_points(generator.normal(mean, sd, (per_rung, len(mean)))) for mean, sd in laws]
     drawn = np.asarray(_sampled(fitted, rng_key, count, from_prior))

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -63,7 +62,7 @@ def _inflation(matrix: np.ndarray) -> np.ndarray:
 def _hessian_times(fitted: Fitted, point: Array, strength: Array, vector: Array) -> Array:
     def energy(point: Array) -> Array:
         run = fitted.model_at(point)
-        return fitted.loss(run, jnp.asarray(fixed_key())) - strength * fitted.log_prior(run)
+        return fitted.loss(run, fixed_key()) - strength * fitted.log_prior(run)
 
     return jax.jvp(jax.grad(energy), (point,), (vector,))[1]
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -15,15 +14,15 @@ from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.pair.requirements import require_unscaled
 from numpyro_gvi.divergences.schedule import frozen_at
 from numpyro_gvi.divergences.tolerant_kl import is_tolerant
-from numpyro_gvi.duality.floor import Floor, find_floor
-from numpyro_gvi.duality.pool import Quadratic, can_sample_prior
+from numpyro_gvi.duality.floor import Floor, failed_assumptions, find_floor
+from numpyro_gvi.duality.pool import can_sample_prior
 from numpyro_gvi.errors import GVIError, Refusal
 from numpyro_gvi.exact.closed_forms import by_smc
 from numpyro_gvi.exact.nuts import MOST_LEAPFROGS, run_chain
 from numpyro_gvi.exact.sampled import ExactPosterior
 from numpyro_gvi.exact.target import Target, TrialDraws
 from numpyro_gvi.findings import BorrowedFromFit, Finding, PointMass, RoughGeometry, UnboundedLoss
-from numpyro_gvi.foundation.keys import fixed_key, host_key
+from numpyro_gvi.foundation.keys import fixed_key, host_key, host_random
 from numpyro_gvi.foundation.pytree import count, is_traced
 from numpyro_gvi.problem.request import Request
 from numpyro_gvi.result.checked import Chains
@@ -49,14 +48,14 @@ def exact_posterior(
         request.changed(checks=with_nuts, refines=False), weight, term.is_kl, args, kwargs
     )
     target = Target.of(anchor.own, own.own)
-    first, *randoms = np.random.default_rng(np.asarray(jax.random.key_data(rng_key))).spawn(num_chains + 1)
-    trials = TrialDraws.of(target, _key(first))
+    first, *randoms = host_random(rng_key).spawn(num_chains + 1)
+    trials = TrialDraws.of(target, host_key(first))
     if trials.noisy:
         raise GVIError(
             f"{target.fitted.objective.loss_text} is simulated, and a sampler needs the same loss each time "
             "that it visits a point. Use fit."
         )
-    floor = _floor(target, trials)
+    floor = find_floor(target.fitted, np.asarray(target.root, float), trials.points[np.argmin(trials.loss)])
     if not with_nuts:
         _check_for_smc(target.fitted, term, floor)
     with tqdm(
@@ -80,15 +79,11 @@ def exact_posterior(
         chains,
         divergence=repr(request.objective.divergence),
         notes=notes,
-        assumptions=_assumptions(target.fitted, term, floor),
+        assumptions=failed_assumptions(target.fitted, term, floor),
         columns=anchor.problem.columns,
     )
     result._verdict.warn("The exact optimum")
     return result
-
-
-def _key(random: np.random.Generator) -> Any:
-    return host_key(random)
 
 
 def _divergence_of(request: Request) -> tuple[float, Divergence]:
@@ -153,22 +148,6 @@ def _fits(
     return anchor, anchor, notes
 
 
-def _floor(target: Target, trials: TrialDraws) -> Floor:
-    level = np.zeros(target.layout.size)
-    frame = Quadratic(np.asarray(target.loc, float), np.asarray(target.root, float), level, level, level)
-    return find_floor(target.fitted, frame, trials.points[np.argmin(trials.loss)])
-
-
-def _assumptions(fitted: Fitted, term: Divergence, floor: Floor) -> list[str]:
-    improper = fitted.improper_sites
-    failed = {
-        f"{term!r} is not convex in q": not term.convex,
-        f"the prior is improper, or has an unknown normaliser, at {improper}": improper,
-        "the loss has no lower bound": not floor.bounded,
-    }
-    return [assumption for assumption, fails in failed.items() if fails]
-
-
 def _check_for_smc(fitted: Fitted, term: Divergence, floor: Floor) -> None:
     if not can_sample_prior(fitted):
         cause = f"is improper at {fitted.improper_sites}" if fitted.improper_sites else "cannot be sampled"
@@ -177,7 +156,7 @@ def _check_for_smc(fitted: Fitted, term: Divergence, floor: Floor) -> None:
             'sampled, or use KL with method="nuts".'
         )
     try:
-        jax.eval_shape(lambda fitted: require_unscaled(fitted.pair(jnp.asarray(fixed_key()))), fitted)
+        jax.eval_shape(lambda fitted: require_unscaled(fitted.pair(fixed_key())), fitted)
     except Refusal as refusal:
         raise GVIError(f"SMC under {term!r} is refused {refusal}") from None
     if term.allows_atoms and not floor.bounded:
@@ -199,7 +178,7 @@ def _by_nuts(
     for random in randoms:
         start = (_START_WIDTH * random.standard_normal(target.layout.size)).astype(target.loc.dtype)
         runs.append(
-            jax.device_get(run_chain(target, frame, weight, start, _key(random), num_warmup, num_samples))
+            jax.device_get(run_chain(target, frame, weight, start, host_key(random), num_warmup, num_samples))
         )
     points, statistics = jax.tree.map(lambda *leaves: np.stack(leaves), *runs)
     faults: list[Finding] = []

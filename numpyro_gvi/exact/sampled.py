@@ -11,14 +11,14 @@ from jax import Array
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import ChainsDisagree, FewEffectiveDraws, Finding, OutsideTheorem, judge
 from numpyro_gvi.foundation.isolation import undebugged
-from numpyro_gvi.foundation.keys import checked
+from numpyro_gvi.foundation.keys import checked, host_random
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.reporting import groups
 from numpyro_gvi.reporting.arrangement import arranged
 from numpyro_gvi.reporting.arviz_data import to_arviz
 from numpyro_gvi.reporting.labels import row_index
 from numpyro_gvi.reporting.of_chains import chain_datasets, chains_table
-from numpyro_gvi.reporting.text import Page
+from numpyro_gvi.reporting.text import Page, Printed
 from numpyro_gvi.result.checked import Chains
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_weights import site_rows
@@ -31,7 +31,7 @@ _LARGEST_R_HAT, _FEWEST_EFFECTIVE = 1.05, 100
 
 
 @undebugged
-class ExactPosterior:
+class ExactPosterior(Printed):
     """Draws from the objective's minimum over all distributions. `GVI.exact` makes one.
 
     If there is an `atom`, the draws, the summary and the ArviZ data describe the rest of the mass alone.
@@ -113,7 +113,7 @@ class ExactPosterior:
 
     def sample(self, rng_key: Array, num_samples: int = 1000) -> dict[str, np.ndarray]:
         """Some of the chains' draws of the latent and deterministic sites, none twice, draws first."""
-        random = np.random.default_rng(np.asarray(jax.random.key_data(checked(rng_key))))
+        random = host_random(checked(rng_key))
         if count(num_samples, "num_samples") > len(self._points):
             raise GVIError(
                 f"The chains hold {len(self._points):,} draws, fewer than {num_samples:,}. Ask for fewer, or "
@@ -156,9 +156,3 @@ class ExactPosterior:
         return Page(
             heading + [f"Note: {note}" for note in self.notes], arranged(self._summary, {}), paragraphs
         )
-
-    def __repr__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()

@@ -50,7 +50,7 @@ class Target:
     def energies(self, point: Array, rng_key: Any = None) -> tuple[Array, Array]:
         """The loss and the log-prior."""
         run = self.fitted.model_at(point)
-        loss = self.fitted.loss(run, jnp.asarray(fixed_key()) if rng_key is None else rng_key)
+        loss = self.fitted.loss(run, fixed_key() if rng_key is None else rng_key)
         log_prior = self.fitted.log_prior(run)
         return jnp.where(loss < HOPELESS, loss, HOPELESS), jnp.where(
             jnp.isnan(log_prior), -jnp.inf, log_prior

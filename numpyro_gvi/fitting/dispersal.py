@@ -50,7 +50,7 @@ def _origins(program: Program, data: Data, params: Params, centre: Array) -> lis
         run = program.model.run(data, params, key, others=None, sum_discrete=False)
         return program.layout.pack({name: run.unconstrained(name) for name in program.layout.latents})
 
-    keys = streams(jnp.asarray(fixed_key()), _RESTARTS)
+    keys = streams(fixed_key(), _RESTARTS)
     if all(latent.proper for latent in program.layout.latents.values()):
         with suppress(NotImplementedError):
             return [centre, *jax.vmap(draw)(keys)]

@@ -114,7 +114,7 @@ def to_search(program: Program, objective: Objective, data: Data, params: Params
 
 def _restored(saved: Leaves, stepper: Stepper, objective: Objective, data: Data) -> SVIState:
     """The state of a loaded posterior, in the structure that this fit gives its own."""
-    like = initial_state(stepper, objective, data, jnp.asarray(fixed_key()), None, search=False)[0]
+    like = initial_state(stepper, objective, data, fixed_key(), None, search=False)[0]
     if len(saved.arrays) == len(jax.tree.leaves(like)):
         # A search's record and the key are the two leaves whose shapes a fresh state cannot tell.
         own = jax.tree.unflatten(jax.tree.structure(like), saved.arrays)
@@ -220,7 +220,7 @@ def assembled(
 def _divergences(
     stepper: Stepper, state: SVIState, objective: Objective, data: Data
 ) -> dict[tuple[str, ...], Array]:
-    program, key = stepper.program, jnp.asarray(fixed_key())
+    program, key = stepper.program, fixed_key()
     # A schedule may end at an order where the divergence is infinite, and start at one where it is not.
     settings = stepper.setting(state)
     shares = jax.lax.map(

@@ -90,7 +90,7 @@ class Look(NamedTuple):
 
 @sized_jit(0, 1, 2, passes=lambda model, robust, *_: 1 + model.layout.size * len(robust))
 def _look(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, params: Params) -> Look:
-    layout, key, rows = model.layout, jnp.asarray(fixed_key()), spread_rows(model.layout.plates)
+    layout, key, rows = model.layout, fixed_key(), spread_rows(model.layout.plates)
 
     def flat(run: ModelRun) -> Array:
         return layout.pack({name: run.unconstrained(name) for name in layout.latents})

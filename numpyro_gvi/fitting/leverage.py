@@ -83,7 +83,7 @@ def remoteness(
     model: BoundModel, data: Data, params: Params, sites: list[str], rows: dict[str, Any] | None = None
 ) -> dict[str, Array]:
     """For each row, how much further out than a typical row it is, in robust sds of that distance."""
-    layout, key = model.layout, jnp.asarray(fixed_key())
+    layout, key = model.layout, fixed_key()
     typical = model.run(data, params, key, rows=rows, sum_discrete=False)
     origin = layout.pack({name: typical.unconstrained(name) for name in layout.latents})
     smallest_first = sorted(layout.latents, key=lambda name: layout.latents[name].size)

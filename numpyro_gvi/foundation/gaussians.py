@@ -256,11 +256,3 @@ def conditional_sd(gaussian: Gaussian) -> Array:
 
 def gaussian_of(loc: Any, root: Any) -> Gaussian:
     return Diagonal(loc, root) if root.ndim == 1 else Triangular(loc, root[None])
-
-
-def root_of(gaussian: Gaussian) -> np.ndarray:
-    """What `gaussian_of` was given, on the host, where computing with it compiles nothing."""
-    if isinstance(gaussian, Triangular):
-        (root,) = np.asarray(gaussian.blocks, float)
-        return root
-    return np.asarray(gaussian.sd, float)

@@ -61,6 +61,11 @@ def fixed_key(seed: int = 0) -> Array:
     return key_of(np.array([0x243F6A88, seed], np.uint32))
 
 
+def host_random(rng_key: Array) -> np.random.Generator:
+    """NumPy's generator, seeded by the key. Its draws compile nothing."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+
+
 def host_key(random: np.random.Generator) -> Array:
     """A new key, for which no program is compiled."""
     return key_of(random.integers(2**32, size=2, dtype=np.uint32))

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 # Sums in another order agree to about this share in float32.
@@ -41,6 +42,11 @@ def _divided_by_one(x: Array) -> Array:
 _divided_by_one.defjvps(lambda tangent, *_: tangent)
 
 
+def safe_sqrt(square: Any) -> Array:
+    """A square root that is 0, with a finite gradient, at 0 and below."""
+    return jnp.where(square <= 0, 0.0, jnp.sqrt(jnp.where(square <= 0, 1.0, square)))
+
+
 def box_cox(log_x: Array, power: Any) -> Array:
     """``(x^power - 1) / power``, which is ``log x`` at power 0."""
     zero = power == 0
@@ -51,12 +57,8 @@ def box_cox(log_x: Array, power: Any) -> Array:
 def log_mean_exp(x: Array, axis: int | None = None, where: Any = True) -> Array:
     """``log(mean(exp(x)))`` over the entries that ``where`` selects; 0 if there is none."""
     where = jnp.broadcast_to(where, x.shape)
-    x = jnp.where(where, x, -jnp.inf)
-    top = jax.lax.stop_gradient(jnp.max(x, axis, keepdims=True))
-    top = jnp.where(jnp.isfinite(top), top, 0.0)
-    count = jnp.sum(where, axis)
-    mean = jnp.sum(jnp.exp(x - top), axis) / jnp.maximum(count, 1)
-    return jnp.squeeze(top, axis) + jnp.log(jnp.where(count > 0, mean, 1.0))
+    shares = where / jnp.maximum(jnp.sum(where, axis, keepdims=True), 1)
+    return jnp.where(where.any(axis), jax.nn.logsumexp(x, axis, shares), 0.0)
 
 
 @jax.custom_jvp
@@ -99,3 +101,8 @@ def log_rising(x: Any, steps: Any) -> Array:
 def differ(first: Any, second: Any) -> Any:
     """Whether two evaluations differ by more than float32's rounding, as those of a simulation do."""
     return abs(first - second) > _ROUNDING * (1 + abs(second))
+
+
+def draws_within(affordable: float, fewest: int, most: int) -> int:
+    """A power of two, which splits evenly into batches."""
+    return int(np.clip(2 ** int(np.log2(1 + affordable)), fewest, most))

@@ -5,12 +5,14 @@ run of a model computes much that its caller never reads. Both cost more than an
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 from jax.extend.core.primitives import jit_p
+
+T = TypeVar("T")
 
 
 def staged(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,3 +71,10 @@ def _identity(equation: Any, inputs: list[Any]) -> Hashable:
     except TypeError:
         return object()
     return object() if equation.effects else key
+
+
+def while_tracing(fn: Callable[..., T], *shapes: Any) -> T:
+    """What ``fn`` learns from abstract arguments: any Python object that holds no traced value."""
+    found = []
+    jax.eval_shape(lambda *args: found.append(fn(*args)), *shapes)
+    return found[0]

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
 from jax import Array
 
 from numpyro_gvi.errors import GVIError
@@ -17,7 +16,7 @@ from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
 from numpyro_gvi.losses.loss import Loss, RowLosses, only_fit_chooses
 from numpyro_gvi.losses.survival import hurdle_parts, is_flagged, with_limits
 from numpyro_gvi.tracing.observations import Observation
-from numpyro_gvi.tracing.wrappers import bounds_of, innermost
+from numpyro_gvi.tracing.wrappers import LABELS, bounds_of, innermost
 
 # A row whose weight is below exp(-80) adds nothing in float32, but its gradient can be 0 * inf.
 _LOG_NEGLIGIBLE = -80.0
@@ -27,7 +26,6 @@ WIDEST_LONE_EVENT = 10
 _INEXPLICABLE = 18.0
 # In logs: enough for scales a million times apart, at any usual power.
 _MOST_RAISED = 14.0
-_LABELS = (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs)
 
 
 class DensityPowerLoss(Loss):
@@ -133,14 +131,9 @@ class DensityPowerLoss(Loss):
         )
         unit = log_mean_exp(row_units, where=observation.mask & ~diverges)
         offsets = None
-        if jnp.size(log_integral) > 1 and not _has_labels(observation):
+        if jnp.size(log_integral) > 1 and not isinstance(innermost(observation.distribution), LABELS):
             offsets = _offsets(row_units - unit, log_relative / jnp.where(power == 0, 1.0, power))
         return RowLosses(jnp.where(diverges, jnp.inf, values), unit, log_relative, offsets)
-
-
-def _has_labels(observation: Observation) -> bool:
-    """Whether each row is one of a few labels. Such rows have no scale to differ in."""
-    return isinstance(innermost(observation.distribution), _LABELS)
 
 
 def _left_outside(observation: Observation) -> Any:

@@ -12,6 +12,7 @@ from jax import Array
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.numerics import safe_sqrt
 from numpyro_gvi.losses.simulator import Simulator
 from numpyro_gvi.losses.sites import (
     as_float,
@@ -54,8 +55,7 @@ def distance(x: Array, y: Array) -> Array:
     """The Euclidean distance between two vectors. Its gradient is finite at a tie."""
     if x.size == 1:  # No square, which would overflow at a gross outlier.
         return jnp.abs(x - y).reshape(())
-    squared = jnp.sum(jnp.square(x - y))
-    return jnp.where(squared == 0, 0.0, jnp.sqrt(jnp.where(squared == 0, 1.0, squared)))
+    return safe_sqrt(jnp.sum(jnp.square(x - y)))
 
 
 def simulation_route(observation: Observation) -> Gradient:

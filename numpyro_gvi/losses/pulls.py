@@ -20,7 +20,7 @@ from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.losses.sites import all_values, as_float, support_of
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.private import without_validation
-from numpyro_gvi.tracing.wrappers import innermost, over_event, typical_value
+from numpyro_gvi.tracing.wrappers import LABELS, innermost, over_event, typical_value
 
 # Shares of the way. The nearest is still inside the loss's width for a row that is 10^13 widths out.
 _SHARES = np.append(0.0, 8.0 ** np.arange(-15, 1))
@@ -38,9 +38,7 @@ def derived_weights(loss: Loss, site: Observation, rng_keys: Array) -> Array:
 
     site = replace(site, distribution=without_validation(site.distribution), value=all_values(site))
     bare = innermost(site.distribution)
-    has_labels = bare.support is constraints.boolean or isinstance(
-        bare, dist.CategoricalLogits | dist.CategoricalProbs
-    )
+    has_labels = bare.support is constraints.boolean or isinstance(bare, LABELS)
     if not loss.couples_rows:
         # A user's loss may have no derivative in the data, and fail in any way of its own.
         found = attempt(

@@ -53,7 +53,7 @@ def moments(program: Program, data: Data, params: Params) -> tuple[Array, Array]
         run = program.run(data, params, noise, sum_discrete=False).model
         return program.layout.pack({name: run.unconstrained(name) for name in names}, names)
 
-    noise = program.noise(jnp.asarray(fixed_key()), _DRAWS, paired=True)._replace(rows=rows)
+    noise = program.noise(fixed_key(), _DRAWS, paired=True)._replace(rows=rows)
     draws = jax.vmap(draw, (PARTICLE_AXES,))(noise)
     return draws.mean(0), draws.std(0)
 

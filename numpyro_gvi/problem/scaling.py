@@ -90,7 +90,7 @@ def _check_objective(objective: Objective, bound: BoundModel) -> None:
 
 
 def _scales(bound: BoundModel, data: Data) -> dict[str, Any]:
-    sites = bound.run(data, {}, jnp.asarray(fixed_key()), sum_discrete=False).sites
+    sites = bound.run(data, {}, fixed_key(), sum_discrete=False).sites
     return {name: jnp.mean(scale_of(site)) for name, site in sites.items() if site["type"] == "sample"}
 
 
@@ -98,7 +98,7 @@ def _sites_of_rows(bound: BoundModel, data: Data, places: list[int]) -> frozense
     def observed(batch: list[Any]) -> dict[str, Any]:
         own = dict(zip(places, batch, strict=True))
         arrays = tuple(own.get(place, array) for place, array in enumerate(data))
-        sites = bound.run(arrays, {}, jnp.asarray(fixed_key()), sum_discrete=False).observed_sites
+        sites = bound.run(arrays, {}, fixed_key(), sum_discrete=False).observed_sites
         return {name: site.log_prob() if site.is_factor else site.value for name, site in sites.items()}
 
     found = provenance(observed, batch=[data[place] for place in places])

@@ -16,6 +16,7 @@ from numpyro_gvi.divergences.pair.requirements import require_proper, require_un
 from numpyro_gvi.errors import GVIError, Refusal
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, stream, streams
+from numpyro_gvi.foundation.numerics import draws_within
 from numpyro_gvi.foundation.pytree import number
 from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.losses.density_power import DensityPowerLoss
@@ -130,7 +131,7 @@ def _priors_that_read_the_data(fitted: Fitted, name: str) -> list[str]:
 
     def parts(**arrays: Array) -> dict[str, Any]:
         values = {k: jnp.ones(latent.shape) for k, latent in fitted.layout.latents.items()}
-        run = fitted.program.model.run(tuple(arrays.values()), {}, jnp.asarray(fixed_key()), values)
+        run = fitted.program.model.run(tuple(arrays.values()), {}, fixed_key(), values)
         priors = {k: run.sites[k]["fn"].log_prob(value) for k, value in values.items()}
         return priors | {name: jnp.asarray(run.sites[name]["value"])}
 
@@ -206,7 +207,7 @@ def pac_bayes_bound(
     _check(fitted, name, loss)
     low, high = _limits(fitted, name, loss, limits)
     keys = jax.random.split(rng_key)
-    count = int(np.clip(2 ** int(np.log2(1 + 2e8 / (fitted.layout.rows + fitted.layout.size))), 2**10, 2**16))
+    count = draws_within(2e8 / (fitted.layout.rows + fitted.layout.size), 2**10, 2**16)
     found, at_prior = (np.asarray(part, float) for part in _risks(fitted, name, count, loss, keys[0]))
     # A vague prior may overflow the model itself, which says nothing of the loss.
     extremes = np.concatenate([found[:, 1:3].ravel(), at_prior[:, 1:3][~np.isnan(at_prior[:, 1:3])]])

@@ -12,14 +12,14 @@ from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.reporting.axes import as_text, new_axes
 from numpyro_gvi.reporting.linear_response import LinearResponse
 from numpyro_gvi.reporting.plots import draw_rows, name_rows, select
-from numpyro_gvi.reporting.text import Page
+from numpyro_gvi.reporting.text import Page, Printed
 from numpyro_gvi.tracing.row_names import flat_labels
 
 _SHOWN, _PLOTTED = 10, 4
 
 
 @undebugged
-class Influence:
+class Influence(Printed):
     """What each row of one site does to the posterior, to first order. `Posterior.influence` makes one.
 
     Attributes
@@ -146,9 +146,3 @@ class Influence:
         ] * self._response.holds_scales
         shown = [label for label in table if label in self._most_moved(6)]
         return Page(heading, table[shown].round(3), notes)
-
-    def __repr__(self) -> str:
-        return self._page().text()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()

@@ -21,6 +21,7 @@ from numpyro_gvi.divergences.ipm import IPM
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.numerics import draws_within
 from numpyro_gvi.guides.default import DefaultGuide, gaussian_parts
 from numpyro_gvi.guides.slots import slots_of
 from numpyro_gvi.losses.ksd import KSDLoss
@@ -81,7 +82,7 @@ def _slopes(fitted: Fitted, fn: Callable[[Fitted], Any], directions: Array) -> A
 
 @sized_jit(1)
 def _raw_noise(fitted: Fitted, count: int) -> Noise:
-    return fitted.noise(jnp.asarray(fixed_key()), count, paired=True)
+    return fitted.noise(fixed_key(), count, paired=True)
 
 
 def _matched_noise(fitted: Fitted, count: int) -> Noise:
@@ -167,7 +168,7 @@ class LinearResponse:
         self.fitted, names = fitted, _free_names(fitted)
         self.holds_scales = len(names) < len(fitted.program.param_shapes)
         parameters, rows = _size(fitted, names), fitted.layout.rows + fitted.layout.size
-        count = int(np.clip(2 ** int(np.log2(1 + 3e7 / (rows * parameters))), 64, 2048))
+        count = draws_within(3e7 / (rows * parameters), 64, 2048)
         count = max(count, _FOR_EACH * fitted.program.pieces.noise_size)
         self.noise = self._ample_noise = _matched_noise(fitted, count)
         # Slopes in the means alone vary little from draw to draw.

@@ -12,8 +12,9 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import streams
 from numpyro_gvi.reporting import groups
+from numpyro_gvi.reporting.tables import table_of_draws
 from numpyro_gvi.result.checked import Chains
-from numpyro_gvi.result.fitted import Fitted, element_labels
+from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.row_weights import SiteRows
 from numpyro_gvi.result.site_draws import sites_at
 
@@ -43,15 +44,12 @@ def _by_chain(chains: Chains, tree: Any) -> Any:
 
 
 def chains_table(fitted: Fitted, chains: Chains) -> Any:
-    import pandas as pd
-
-    sites = sites_at(fitted, np.concatenate(chains.points))
+    points = np.concatenate(chains.points)
+    sites = sites_at(fitted, points)
     names = [name for name in fitted.layout.drawn if name not in fitted.layout.discrete]
-    values = np.hstack([sites[name].reshape(len(sites[name]), -1) for name in names]).astype(float)
-    index = [label for name in names for label in element_labels(name, sites[name].shape[1:])]
-    (low, high), (r_hat, ess) = np.quantile(values, [0.05, 0.95], 0), mixing(_by_chain(chains, values))
-    columns = {"mean": values.mean(0), "sd": values.std(0), "5%": low, "95%": high}
-    return pd.DataFrame(columns | {"mcse": columns["sd"] / np.sqrt(ess), "ess": ess, "r_hat": r_hat}, index)
+    table = table_of_draws(sites, names, len(points))
+    r_hat, ess = mixing(np.dstack([sites[k].reshape(*chains.points.shape[:2], -1) for k in names]))
+    return table.assign(mcse=table["sd"] / np.sqrt(ess), ess=ess, r_hat=r_hat)
 
 
 def chain_datasets(

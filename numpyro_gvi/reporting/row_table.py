@@ -11,21 +11,6 @@ from numpyro_gvi.result.tails import tail_probabilities
 from numpyro_gvi.tracing.row_names import index_for
 
 
-def chosen_site(sites: list[str], var_name: str | None) -> str:
-    if not sites:
-        raise GVIError(
-            "rows() needs the data of an observed site, with a law for each row. Pass the data, and write a "
-            "likelihood with discrete latents as a MixtureSameFamily."
-        )
-    if var_name is None and len(sites) == 1:
-        return sites[0]
-    if var_name is None or var_name not in sites:
-        raise GVIError(
-            f"rows() looks at one observed site. Pass one of {sites} as var_name, not {var_name!r}."
-        )
-    return var_name
-
-
 def frame_of(columns: dict[str, np.ndarray], labels: np.ndarray | None, axes: Any) -> Any:
     """A line for each value, and a level of the index for each axis. A row's number serves all its values."""
     import pandas as pd

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numpyro_gvi.fitting.search import start_method
+from numpyro_gvi.foundation.isolation import undebugged
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.reporting.arrangement import MOST_ROWS
 from numpyro_gvi.reporting.of_rows import unchecked_rows
@@ -50,6 +51,20 @@ class Page(NamedTuple):
         # These classes keep MathJax from reading a `$` in a site's name.
         title = f"<p><b>{escape(self.heading[0])}</b></p>"
         return f'<div class="tex2jax_ignore mathjax_ignore">{title}{above}{body}{below}</div>'
+
+
+@undebugged
+class Printed:
+    """A report that shows as its `Page`, in a terminal and in a notebook."""
+
+    def _page(self) -> Page:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
 
 
 def discounted_text(name: str, weights: np.ndarray, index: np.ndarray | None) -> str:

@@ -121,7 +121,7 @@ class Fitted:
         """The model at a flat vector of unconstrained values."""
         unconstrained = self.layout.unpack(point)
         return self.program.model.run(
-            self.data, self.setting.params, jnp.asarray(fixed_key()), unconstrained=unconstrained
+            self.data, self.setting.params, fixed_key(), unconstrained=unconstrained
         )
 
     def completed(self, run: ModelRun, rng_key: Array) -> ModelRun:

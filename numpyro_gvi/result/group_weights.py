@@ -50,7 +50,7 @@ def _effects(fitted: Fitted, levels: tuple[Level, ...]) -> list[tuple[Array, Arr
         return found
 
     count = _DRAWS if fitted.layout.size < 10**4 else 16
-    return fitted.over_draws(at_draw, jnp.asarray(fixed_key()), count, paired=True)
+    return fitted.over_draws(at_draw, fixed_key(), count, paired=True)
 
 
 def effects_of(fitted: Fitted, levels: list[Level]) -> list[Effects]:

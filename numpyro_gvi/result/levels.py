@@ -62,7 +62,7 @@ def _moved_rows(fitted: Fitted, level: Level, chosen: Array) -> dict[str, Array]
             try:
                 values = site.log_prob()
             except NotImplementedError:
-                values = sum_to(1.0 * replicate(site, jnp.asarray(fixed_key())), len(site.shape))
+                values = sum_to(1.0 * replicate(site, fixed_key()), len(site.shape))
             found[name] = jnp.where(site.mask, values, 0.0)
         return {name: values for name, values in found.items() if not layout.observed[name].is_factor}
 

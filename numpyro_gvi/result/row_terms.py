@@ -69,6 +69,10 @@ def data_site(fitted: Fitted, var_name: str | None, what: str) -> str:
     sites = [name for name in fitted.losses if not fitted.layout.observed[name].is_factor]
     if not sites:
         raise GVIError(f"{what} needs an observed distribution, but {list(fitted.losses)} are factors.")
+    return chosen_site(sites, var_name, what)
+
+
+def chosen_site(sites: list[str], var_name: str | None, what: str) -> str:
     if var_name is None and len(sites) == 1:
         return sites[0]
     if var_name is None or var_name not in sites:
@@ -118,5 +122,5 @@ def _parts(loss: Loss, site: Observation, values: Array) -> Array:
 @sized_jit(1)
 def is_simulated(fitted: Fitted, name: str) -> Array:
     run = fitted.run(fitted.program.centre()).model
-    first, second = (row_parts(fitted, run, jnp.asarray(fixed_key(seed)))[name] for seed in (0, 1))
+    first, second = (row_parts(fitted, run, fixed_key(seed))[name] for seed in (0, 1))
     return jnp.any(differ(first, second))

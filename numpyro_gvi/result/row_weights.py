@@ -11,6 +11,7 @@ from numpyro_gvi.errors import warn
 from numpyro_gvi.findings import NoRowWeights
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
+from numpyro_gvi.foundation.numerics import draws_within
 from numpyro_gvi.losses.pulls import derived_weights
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.result.fitted import Fitted
@@ -40,12 +41,8 @@ class SiteRows(NamedTuple):
 
 
 def _count(fitted: Fitted) -> int:
-    return int(
-        np.clip(
-            2 ** int(np.log2(1 + 2e5 / (fitted.layout.rows * fitted.loss_cost**0.5))),
-            128 if fitted.layout.rows < 10**4 else 16,
-            2048,
-        )
+    return draws_within(
+        2e5 / (fitted.layout.rows * fitted.loss_cost**0.5), 128 if fitted.layout.rows < 10**4 else 16, 2048
     )
 
 
@@ -63,7 +60,7 @@ def _mean_rows(fitted: Fitted) -> dict[str, tuple[Array, ...]]:
     def at_draw(noise: Noise) -> dict[str, tuple[Array, ...]]:
         return fitted.by_rows(of_rows, fitted.run(noise).model, noise.key)
 
-    means = fitted.over_draws(at_draw, jnp.asarray(fixed_key()), _count(fitted), paired=True, mean=True)
+    means = fitted.over_draws(at_draw, fixed_key(), _count(fitted), paired=True, mean=True)
     sites = fitted.run(fitted.program.centre()).model.observations
     return {name: (*means[name], sites[name].value, jnp.asarray(sites[name].scale)) for name in means}
 
@@ -96,7 +93,7 @@ def _derived(fitted: Fitted, name: str) -> tuple[Array, Array]:
         return fitted.by_rows(of_rows, fitted.run(noise).model, noise.key)
 
     count = _DERIVED_DRAWS if keys > 1 else 2
-    return fitted.over_draws(at_draw, jnp.asarray(fixed_key()), count, paired=True, mean=True)
+    return fitted.over_draws(at_draw, fixed_key(), count, paired=True, mean=True)
 
 
 def _with_derived(fitted: Fitted, name: str, rows: SiteRows) -> SiteRows:

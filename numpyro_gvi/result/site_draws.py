@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import fixed_key, typed
+from numpyro_gvi.foundation.keys import fixed_key, host_random, typed
 from numpyro_gvi.foundation.memory import require_room
 from numpyro_gvi.foundation.pytree import is_tracing
 from numpyro_gvi.foundation.staging import staged
@@ -58,7 +58,7 @@ def sites_at(
     layout, call = fitted.layout, _at_points.for_a_loop()
     names = layout.drawn if names is None else names
     size = int(np.clip(_MOST_COPIED // 16 // (layout.rows + layout.size), 1, _BLOCK))
-    words = _generator(fixed_key() if rng_key is None else rng_key).integers(
+    words = host_random(fixed_key() if rng_key is None else rng_key).integers(
         2**32, size=(len(points), 2), dtype=np.uint32
     )
     inputs = (
@@ -75,10 +75,6 @@ def sites_at(
     return ON_HOST.in_blocks(block, (points.astype(jnp.result_type(float)), words), size)
 
 
-def _generator(rng_key: Array) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
-
-
 def default_points(fitted: Fitted, rng_key: Array, count: int, paired: bool) -> np.ndarray | None:
     """Draws of the flat vector on the host; None for a guide that only JAX can draw from."""
     params = fitted.setting.params
@@ -91,7 +87,7 @@ def default_points(fitted: Fitted, rng_key: Array, count: int, paired: bool) -> 
         or is_tracing((fitted, rng_key))
     ):
         return None
-    random = _generator(rng_key)
+    random = host_random(rng_key)
     if "draws" in stage:
         # Each draw comes once before any comes twice.
         held = np.asarray(stage["draws"])

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.foundation.compiling import sized_jit
+from numpyro_gvi.foundation.numerics import draws_within
 from numpyro_gvi.guides.slots import slots_of
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.tracing.program import Noise, Params
@@ -67,7 +68,7 @@ def _gradients(fitted: Fitted, rng_key: Array, count: int) -> tuple[Array, ...]:
 
 def slopes(fitted: Fitted, rng_key: Array) -> Slopes:
     size = fitted.layout.size
-    affordable = int(np.clip(2 ** int(np.log2(1 + 2e7 / (fitted.layout.rows + size))), 32, 1024))
+    affordable = draws_within(2e7 / (fitted.layout.rows + size), 32, 1024)
     count = max(affordable, 8 * size) if size <= DENSE_CURVATURE else min(affordable, 128)
     found = [np.asarray(part, float) for part in _gradients(fitted, rng_key, count)]
     usable = np.isfinite(np.hstack(found[:3])).all(1)

@@ -20,7 +20,7 @@ from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.predictive import replicate
 from numpyro_gvi.tracing.private import without_validation
 from numpyro_gvi.tracing.tail_masses import log_tails
-from numpyro_gvi.tracing.wrappers import TRUNCATIONS, innermost
+from numpyro_gvi.tracing.wrappers import LABELS, TRUNCATIONS, innermost
 
 # The predictive law is a mean over so many draws; more where a new group's effect is among them.
 _DRAWS, _DRAWS_AFRESH = 512, 4096
@@ -61,8 +61,7 @@ def tail_probabilities(serving: Serving, names: list[str] | None = None) -> dict
 
 
 def _has_labels(site: Observation) -> bool:
-    kinds = dist.BernoulliLogits | dist.BernoulliProbs | dist.CategoricalLogits | dist.CategoricalProbs
-    return isinstance(unexpanded(site.distribution), kinds)
+    return isinstance(unexpanded(site.distribution), LABELS)
 
 
 def _has_tails(site: Observation) -> bool:

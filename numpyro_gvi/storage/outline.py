@@ -16,6 +16,7 @@ from numpyro_gvi.foundation.archive import Leaves
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.staging import while_tracing
 from numpyro_gvi.guides.default import STAGE, staged_program
 from numpyro_gvi.guides.laplace import WithSpread
 from numpyro_gvi.losses.integrals import Censored
@@ -210,17 +211,13 @@ def structured(model: BoundModel, data: Data, params: Params) -> Params:
 
 def families(model: BoundModel) -> dict[str, str]:
     """The name of each sample site's distribution, whatever its parameterisation."""
-    names = {}
 
-    def run(data: Data) -> None:
-        for name, site in model.run(data, {}, fixed_key(), sum_discrete=False).sites.items():
-            if site["type"] == "sample":
-                names[name] = (
-                    type(innermost(site["fn"])).__name__.removesuffix("Probs").removesuffix("Logits")
-                )
+    def look(data: Data) -> dict[str, str]:
+        sites = model.run(data, {}, fixed_key(), sum_discrete=False).sites.values()
+        kinds = {site["name"]: type(innermost(site["fn"])) for site in sites if site["type"] == "sample"}
+        return {k: kind.__name__.removesuffix("Probs").removesuffix("Logits") for k, kind in kinds.items()}
 
-    jax.eval_shape(run, model.data_shapes)
-    return names
+    return while_tracing(look, model.data_shapes)
 
 
 def as_in_old_files(law: Any, value: Array) -> Array:
@@ -240,9 +237,7 @@ def probe(program: Program, data: Data, params: Params) -> dict[str, Array]:
     layout, found = program.layout, {}
     point = layout.unpack(0.5 * jnp.sin(1.0 + jnp.arange(layout.size)))
     rows = {plate.name: jnp.arange(plate.batch_size) for plate in layout.plates}
-    run = program.model.run(
-        data, params, jnp.asarray(fixed_key()), unconstrained=point, rows=rows, sum_discrete=False
-    )
+    run = program.model.run(data, params, fixed_key(), unconstrained=point, rows=rows, sum_discrete=False)
     # Discrete latents are drawn, and a later JAX may draw others.
     for name in layout.latents if layout.discrete else (*layout.latents, *layout.observed):
         try:

@@ -65,7 +65,7 @@ class _SettingUp(ObservedAsArrays):
         if self.ignore_data and msg["type"] == "sample" and msg["is_observed"]:
             msg["fn"] = msg["fn"].mask(False)
         if self.hide_discrete and is_latent(msg) and not is_continuous_latent(msg):
-            msg["stop"], msg["kwargs"]["rng_key"] = True, jnp.asarray(fixed_key())
+            msg["stop"], msg["kwargs"]["rng_key"] = True, fixed_key()
         # Outside jit, NumPyro compiles a new program to draw each minibatch, and JAX keeps them all.
         if msg["type"] == "plate" and msg["value"] is None:
             msg["value"] = jnp.arange(msg["args"][1])

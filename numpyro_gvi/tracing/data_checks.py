@@ -93,7 +93,7 @@ def _by_row(flags: Array, observation: Observation, within_event: int) -> Array:
 
 def _faults(model: BoundModel, covariates: bool, data: Data) -> dict[str, dict[str, Array]]:
     faults: dict[str, dict[str, Array]] = {}
-    run = model.run(data, {}, jnp.asarray(fixed_key()), sum_discrete=False)
+    run = model.run(data, {}, fixed_key(), sum_discrete=False)
     for name, observation in run.observed_sites.items():
         if observation.is_factor:
             continue

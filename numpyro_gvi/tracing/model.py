@@ -15,6 +15,7 @@ from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.isolation import HANDLERS, current_call
 from numpyro_gvi.foundation.keys import fixed_key, stream
+from numpyro_gvi.foundation.staging import while_tracing
 from numpyro_gvi.tracing.alignment import check_alignment
 from numpyro_gvi.tracing.arguments import Data, Template, as_array, is_foreign, readings
 from numpyro_gvi.tracing.closures import refresh_closures
@@ -69,7 +70,7 @@ def everything_computed(sites: Sites) -> tuple[list[Any], tuple[Any, ...]]:
                 arrays.append(fn.log_prob(jnp.asarray(site["value"]), *extra))
             except NotImplementedError:
                 with suppress(NotImplementedError):
-                    arrays.append(fn.sample(jnp.asarray(fixed_key())))
+                    arrays.append(fn.sample(fixed_key()))
     return jax.tree.map(jnp.asarray, arrays), tuple(names)
 
 
@@ -161,19 +162,16 @@ class BoundModel(Keyed):
 
     @cached_property
     def layout(self) -> Layout:
+        def lay_out(data: Data, key: Array) -> Layout:
+            def run_with(values: dict[str, Array]) -> ModelRun:
+                return ModelRun(self._at_values(data, key, values))
+
+            layout = analyse(run_with)
+            return replace(layout, mixtures=find_mixtures(run_with, layout))
+
         def find() -> Layout:
-            found = []
-
-            def lay_out(data: Data, key: Array) -> None:
-                def run_with(values: dict[str, Array]) -> ModelRun:
-                    return ModelRun(self._at_values(data, key, values))
-
-                layout = analyse(run_with)
-                found.append(replace(layout, mixtures=find_mixtures(run_with, layout)))
-
             self.verify()
-            jax.eval_shape(lay_out, self.data_shapes, fixed_key())
-            return found[0]
+            return while_tracing(lay_out, self.data_shapes, fixed_key())
 
         return remembered(("layout", self.key), find)
 

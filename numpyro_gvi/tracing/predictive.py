@@ -14,6 +14,7 @@ from numpyro.primitives import Messenger
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.keys import fixed_key, stream
+from numpyro_gvi.foundation.staging import while_tracing
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.in_turn import JOINT
 from numpyro_gvi.tracing.limits import flags_of, imputed_limits
@@ -36,23 +37,15 @@ class Sampled(NamedTuple):
 
 
 def sampled_sites(model: BoundModel) -> dict[str, Sampled]:
-    def find() -> dict[str, Sampled]:
+    def look(data: Data) -> dict[str, Sampled]:
         found = {}
-
-        def look(data: Data) -> None:
-            for name, site in model.run(data, {}, fixed_key(), sum_discrete=False).sites.items():
-                if site["type"] == "sample" and (
-                    is_latent(site) or not model.layout.observed[name].is_factor
-                ):
-                    plates = tuple(frame.name for frame in site["cond_indep_stack"])
-                    found[name] = Sampled(
-                        jnp.shape(site["value"]), plates, site["is_observed"], is_scanned(site)
-                    )
-
-        jax.eval_shape(look, model.data_shapes)
+        for name, site in model.run(data, {}, fixed_key(), sum_discrete=False).sites.items():
+            if site["type"] == "sample" and (is_latent(site) or not model.layout.observed[name].is_factor):
+                plates = tuple(frame.name for frame in site["cond_indep_stack"])
+                found[name] = Sampled(jnp.shape(site["value"]), plates, site["is_observed"], is_scanned(site))
         return found
 
-    return remembered(("sampled", model.key), find)
+    return remembered(("sampled", model.key), lambda: while_tracing(look, model.data_shapes))
 
 
 def fresh_sites(model: BoundModel, names: tuple[str, ...]) -> frozenset[str]:

@@ -14,6 +14,7 @@ from numpyro.distributions.transforms import Transform, biject_to
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.keys import fixed_key, stream, streams
 from numpyro_gvi.foundation.pytree import is_traced
+from numpyro_gvi.foundation.staging import while_tracing
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.fingerprint import (
     Keyed,
@@ -178,21 +179,16 @@ class Program(Keyed):
 
     @cached_property
     def pieces(self) -> GuideLayout:
-        def find() -> GuideLayout:
-            found = []
+        def lay_out(data: Data, params: Params, key: Array) -> GuideLayout:
+            model = self.model.run(data, params, key, sum_discrete=False)
 
-            def lay_out(data: Data, params: Params, key: Array) -> None:
-                model = self.model.run(data, params, key, sum_discrete=False)
+            def trace_with(values: Params, key: Array = key) -> Sites:
+                return self._guide_sites(data, params | values, key)
 
-                def trace_with(values: Params, key: Array = key) -> Sites:
-                    return self._guide_sites(data, params | values, key)
+            return analyse_guide(self.guide, trace_with, model, self.layout)
 
-                found.append(analyse_guide(self.guide, trace_with, model, self.layout))
-
-            jax.eval_shape(lay_out, self.model.data_shapes, self._all_shapes, fixed_key())
-            return found[0]
-
-        return remembered(("pieces", self.key), find)
+        shapes = self.model.data_shapes, self._all_shapes, fixed_key()
+        return remembered(("pieces", self.key), lambda: while_tracing(lay_out, *shapes))
 
     def whole(self, data: Data) -> "Program":
         """The program over all rows; itself if its arguments hold only a minibatch."""
@@ -217,7 +213,7 @@ class Program(Keyed):
 
     def centre(self, rows: dict[str, Array] | None = None) -> Noise:
         """The noise of the particle at the centre of the guide."""
-        return Noise(jnp.zeros(self.pieces.noise_size), jnp.asarray(fixed_key()), rows or {})
+        return Noise(jnp.zeros(self.pieces.noise_size), fixed_key(), rows or {})
 
     def run_guide(
         self,

@@ -31,6 +31,10 @@ CENSORINGS = (
 )
 
 
+#: Laws over a few labels, which have no scale and no tails.
+LABELS = (dist.BernoulliLogits, dist.BernoulliProbs, dist.CategoricalLogits, dist.CategoricalProbs)
+
+
 def innermost(distribution: dist.Distribution) -> dist.Distribution:
     """The distribution under any ``expand``, ``to_event`` and ``mask``."""
     while isinstance(distribution, WRAPPERS):

@@ -18,6 +18,8 @@ Integrand = Callable[[Array], Array]
 
 _NODES = 32
 _NEGLIGIBLE = 20.0
+# A wide grid ends at the sinh of this, in spreads.
+_REACH = 12.0
 # Below this log-density a point adds nothing in float32.
 _DEAD = -60
 # A grid's ends may hold this share of a convergent sum.
@@ -75,11 +77,11 @@ def log_integral(log_integrand: Integrand, low: Array, high: Array, kink: Array)
     return jax.nn.logsumexp(evaluate(points) + jnp.log(weights), 0)
 
 
-def wide_grid(bulk: Bulk, count: int = 512, reach: float = 12.0) -> tuple[Array, Array]:
+def wide_grid(bulk: Bulk, count: int) -> tuple[Array, Array]:
     """Points and weights, of shape ``(count, size)``, that are dense in the bulk and reach far tails."""
-    edges = np.linspace(-reach, reach, count + 1)[:, None]
+    edges = np.linspace(-_REACH, _REACH, count + 1)[:, None]
     middles = (edges[1:] + edges[:-1]) / 2
-    return bulk.centre + bulk.spread * np.sinh(middles), bulk.spread * np.cosh(middles) * (2 * reach / count)
+    return bulk.centre + bulk.spread * np.sinh(middles), bulk.spread * np.cosh(middles) * (2 * _REACH / count)
 
 
 def where_alive(log_density: Integrand, points: Array, bulk: Bulk) -> tuple[Array, Array]:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.special import logsumexp
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.losses.integrals.route import STABLE_SUM, Route, rule
-from numpyro_gvi.losses.integrals.special import log_weighted_sum
 from numpyro_gvi.losses.integrals.truncated import log_window_integral_and_mass, window_route_name
 from numpyro_gvi.losses.integrals.weibull_window import as_weibull, log_window_integral
 from numpyro_gvi.tracing.precise import precise
@@ -127,7 +127,7 @@ def censored_route(d: Censored) -> Route:
         between = inner.log_integral(power, rng_key)
         parts = jnp.stack(jnp.broadcast_arrays(between, *d.log_masses()))
         finite = jnp.where(jnp.isinf(parts), 0.0, parts)
-        total = log_weighted_sum(finite.at[1:].multiply(1 + power), ~jnp.isneginf(parts))
+        total = logsumexp(finite.at[1:].multiply(1 + power), 0, ~jnp.isneginf(parts))
         return jnp.where(jnp.isposinf(between), jnp.inf, total)
 
     return Route(inner.name, log_integral)

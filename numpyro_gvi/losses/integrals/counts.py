@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.lax import stop_gradient
+from jax.scipy.special import logsumexp
 
 from numpyro_gvi.foundation.numerics import log_rising, stirling_remainder
 from numpyro_gvi.losses.integrals.forward import by_slopes
@@ -19,7 +20,6 @@ from numpyro_gvi.losses.integrals.special import (
     LOG_2PI,
     digamma_less_log,
     leading,
-    log_weighted_sum,
 )
 from numpyro_gvi.losses.integrals.table import tabulated
 
@@ -41,8 +41,8 @@ def _log_sum(terms: Terms, power: Any, first: int) -> Array:
     """The sum from the count ``first``, which is 0 or 1."""
     log_pmf, weights = terms
     # Dividing by the same nodes' total mass cancels their common error, and gives 1 at power 0.
-    log_mass = log_weighted_sum(log_pmf, weights)
-    return log_weighted_sum((1 + power) * log_pmf[first:], weights[first:]) - (1 + power) * log_mass
+    log_mass = logsumexp(log_pmf, 0, weights)
+    return logsumexp((1 + power) * log_pmf[first:], 0, weights[first:]) - (1 + power) * log_mass
 
 
 def _gauss_legendre(low: Array, high: Array, batch_dim: int) -> tuple[Array, Array]:

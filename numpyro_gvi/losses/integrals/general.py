@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.special import logsumexp
 
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.losses.integrals.axis import Axis
@@ -15,7 +16,6 @@ from numpyro_gvi.losses.integrals.knots import knots_of, splits_for
 from numpyro_gvi.losses.integrals.lattice import all_terms, both_edges, edge_terms, is_short
 from numpyro_gvi.losses.integrals.quadrature import Integrand, log_checked_integral
 from numpyro_gvi.losses.integrals.route import FINITE_SUM, QUADRATURE, STABLE_SUM, Route
-from numpyro_gvi.losses.integrals.special import log_weighted_sum
 from numpyro_gvi.tracing.precise import precise
 from numpyro_gvi.tracing.private import without_validation
 from numpyro_gvi.tracing.wrappers import bounds_of, innermost, typical_value
@@ -52,7 +52,7 @@ def _log_finite_sum(d: dist.Distribution, low: Any, high: Any, power: Any) -> Ar
     steps, weights = all_terms(high - low, len(d.batch_shape))
     log_pmf = _log_density_of(without_validation(d))((low + steps).astype(int))
     possible = log_pmf != -jnp.inf
-    return log_weighted_sum((1 + power) * jnp.where(possible, log_pmf, 0.0), weights & possible)
+    return logsumexp((1 + power) * jnp.where(possible, log_pmf, 0.0), 0, weights & possible)
 
 
 def _count_integrand(d: dist.Distribution, low: Any, high: Any) -> Integrand:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
+from jax.scipy.special import logsumexp
 
 from numpyro_gvi.losses.integrals.axis import Axis
-from numpyro_gvi.losses.integrals.special import leading, log_weighted_sum
+from numpyro_gvi.losses.integrals.special import leading
 
 _ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(8)
 _NODES, _WEIGHTS = (_ROOTS + 1) / 2, _WEIGHTS / 2
@@ -171,4 +172,4 @@ def _with_tails(log_f: Array, weights: Array, matters: Array, run: Array) -> tup
     decays = decay > 400 * jnp.finfo(log_f.dtype).eps
     tails = jnp.where(decays, 1 / jnp.where(decays, decay, 1.0), 0.0)
     weights = jnp.where(matters, jnp.concatenate([tails, jnp.zeros_like(tails), weights[4:]]), 0.0)
-    return log_weighted_sum(log_f, weights), jnp.any(matters[:2] & ~decays, 0)
+    return logsumexp(log_f, 0, weights), jnp.any(matters[:2] & ~decays, 0)

@@ -74,14 +74,6 @@ def is_above(x: Any, bound: Any) -> Array:
     return ~jnp.less_equal(x, bound + 4 * jnp.finfo(jnp.result_type(float)).eps * jnp.abs(bound))
 
 
-def log_weighted_sum(log_terms: Array, weights: Any = 1.0) -> Array:
-    """``log Σ weights exp(log_terms)`` over the first axis. Weights may be 0 or negative."""
-    log_terms = jnp.where(weights == 0, -jnp.inf, log_terms)
-    top = jax.lax.stop_gradient(jnp.max(log_terms, 0))
-    top = jnp.where(jnp.isfinite(top), top, 0.0)
-    return top + jnp.log(jnp.sum(weights * jnp.exp(log_terms - top), 0))
-
-
 def leading(values: Any, batch_dim: int) -> Array:
     """A vector of floats along a new axis to the left of the batch."""
     return jnp.asarray(values, float).reshape((-1,) + (1,) * batch_dim)
