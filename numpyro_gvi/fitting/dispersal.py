@@ -47,8 +47,7 @@ def overall_sd(program: Program, start: Start) -> Array:
 @sized_jit(0)
 def _origins(program: Program, data: Data, params: Params, centre: Array) -> list[Array]:
     def draw(key: Array) -> Array:
-        run = program.model.run(data, params, key, others=None, sum_discrete=False)
-        return program.layout.pack({name: run.unconstrained(name) for name in program.layout.latents})
+        return program.layout.point_of(program.model.run(data, params, key, others=None, sum_discrete=False))
 
     keys = streams(fixed_key(), _RESTARTS)
     if all(latent.proper for latent in program.layout.latents.values()):

@@ -178,8 +178,7 @@ def _can_search(program: Program, given: Params) -> bool:
 
 @sized_jit(0, passes=1)
 def _centre(program: Program, data: Data, params: Params) -> Array:
-    run = program.run(data, params, program.centre(), sum_discrete=False).model
-    return program.layout.pack({name: run.unconstrained(name) for name in program.layout.latents})
+    return program.layout.point_of(program.run(data, params, program.centre(), sum_discrete=False).model)
 
 
 @sized_jit(0, passes=1)

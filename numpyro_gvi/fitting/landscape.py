@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.programs import Evaluation
@@ -19,7 +18,6 @@ from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model import BoundModel
-from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.plates import spread_rows
 from numpyro_gvi.tracing.program import Params
 
@@ -92,9 +90,6 @@ class Look(NamedTuple):
 def _look(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, params: Params) -> Look:
     layout, key, rows = model.layout, fixed_key(), spread_rows(model.layout.plates)
 
-    def flat(run: ModelRun) -> Array:
-        return layout.pack({name: run.unconstrained(name) for name in layout.latents})
-
     run, spreads = model.run(data, params, key, rows=rows, sum_discrete=bool(robust)), {}
     for name, latent in layout.latents.items():
         spread: Any = 1.0
@@ -104,10 +99,10 @@ def _look(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, pa
         spreads[name] = jnp.broadcast_to(spread, latent.unconstrained_shape)
     sites = {name: run.observations[name] for name in robust}
     from_prior = jax.vmap(
-        lambda key: flat(model.run(data, params, key, rows=rows, others=None, sum_discrete=False))
+        lambda key: layout.point_of(model.run(data, params, key, rows=rows, others=None, sum_discrete=False))
     )
     return Look(
-        flat(run),
+        layout.point_of(run),
         layout.pack(spreads),
         remoteness(model, data, params, list(robust), rows) if robust else {},
         {

@@ -84,8 +84,7 @@ def remoteness(
 ) -> dict[str, Array]:
     """For each row, how much further out than a typical row it is, in robust sds of that distance."""
     layout, key = model.layout, fixed_key()
-    typical = model.run(data, params, key, rows=rows, sum_discrete=False)
-    origin = layout.pack({name: typical.unconstrained(name) for name in layout.latents})
+    origin = layout.point_of(model.run(data, params, key, rows=rows, sum_discrete=False))
     smallest_first = sorted(layout.latents, key=lambda name: layout.latents[name].size)
     used = np.cumsum([layout.latents[name].size for name in smallest_first]) * layout.rows <= _BUDGET
     columns = layout.indices(name for name, fits in zip(smallest_first, used, strict=True) if fits)

@@ -21,7 +21,7 @@ from numpyro_gvi.objective import Objective, Setting
 from numpyro_gvi.tracing import private
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import laplace_in
-from numpyro_gvi.tracing.fingerprint import compiled, computation_of
+from numpyro_gvi.tracing.fingerprint import call_compiled
 from numpyro_gvi.tracing.program import Params, Program
 
 # Below so many roundings, a curvature's error is over a percent.
@@ -93,7 +93,7 @@ def curvature(program: Program, objective: Objective, data: Data, setting: Setti
         )
 
     inputs = objective, data, setting
-    return jax.device_get(compiled(measure, computation_of(measure, *inputs))(*inputs))
+    return jax.device_get(call_compiled(measure, *inputs))
 
 
 def widened(program: Program, objective: Objective, data: Data, setting: Setting) -> tuple[Program, Setting]:

@@ -50,8 +50,7 @@ def moments(program: Program, data: Data, params: Params) -> tuple[Array, Array]
     names = [name for piece in pieces for name in piece.latents]
 
     def draw(noise: Noise) -> Array:
-        run = program.run(data, params, noise, sum_discrete=False).model
-        return program.layout.pack({name: run.unconstrained(name) for name in names}, names)
+        return program.layout.point_of(program.run(data, params, noise, sum_discrete=False).model, names)
 
     noise = program.noise(fixed_key(), _DRAWS, paired=True)._replace(rows=rows)
     draws = jax.vmap(draw, (PARTICLE_AXES,))(noise)

@@ -30,7 +30,7 @@ from numpyro_gvi.result.fitted import Fitted, element_labels
 from numpyro_gvi.result.row_terms import row_parts, row_shares
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.data_checks import check_data, listed
-from numpyro_gvi.tracing.fingerprint import compiled, computation_of
+from numpyro_gvi.tracing.fingerprint import call_compiled
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.observations import Observation
@@ -274,8 +274,7 @@ class LinearResponse:
                 unit = fitted.losses[name].evaluate(site, fitted.program.centre().key).row_units
             return _slopes(fitted, parts, steps), jnp.broadcast_to(site.mask, site.shape)
 
-        inputs = self.fitted, data, self.noise, self.steps
-        rows, counted = map(np.asarray, compiled(slopes, computation_of(slopes, *inputs))(*inputs))
+        rows, counted = map(np.asarray, call_compiled(slopes, self.fitted, data, self.noise, self.steps))
         _require_finite({name: rows})
         return rows, counted
 

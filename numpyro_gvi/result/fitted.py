@@ -133,7 +133,7 @@ class Fitted:
         )
 
     def point_of(self, run: ModelRun) -> Array:
-        return self.layout.pack({name: run.unconstrained(name) for name in self.layout.latents})
+        return self.layout.point_of(run)
 
     def rows(self, run: ModelRun, rng_key: Array) -> dict[str, tuple[Observation, RowLosses]]:
         return self.objective.rows(self.layout, run, self.setting.log_units, rng_key)

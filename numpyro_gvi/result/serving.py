@@ -15,7 +15,7 @@ from numpyro_gvi.tracing.arguments import Data, Template, arrays_in
 from numpyro_gvi.tracing.autoguides import hand_written
 from numpyro_gvi.tracing.closures import refresh_closures
 from numpyro_gvi.tracing.data_checks import check_integers
-from numpyro_gvi.tracing.fingerprint import compiled, computation_of
+from numpyro_gvi.tracing.fingerprint import call_compiled
 from numpyro_gvi.tracing.model import BoundModel, first_reading
 from numpyro_gvi.tracing.observations import Observation
 from numpyro_gvi.tracing.predictive import fresh_sites, guide_draw, predict_once, sampled_sites, sites_given
@@ -74,7 +74,7 @@ class Serving:
 
     def compute(self, fn: Callable[..., Any], rng_key: Array) -> Any:
         """``fn(inputs, rng_key)``, compiled."""
-        return compiled(fn, computation_of(fn, self.inputs, rng_key))(self.inputs, rng_key)
+        return call_compiled(fn, self.inputs, rng_key)
 
 
 def serve(trained: Trained, args: Any, kwargs: dict[str, Any], afresh: tuple[str, ...]) -> Serving:

@@ -9,13 +9,12 @@ import os
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Literal
 
 from numpyro_gvi import errors
 from numpyro_gvi.foundation.compiling import compiler_options, remembered
@@ -24,7 +23,6 @@ from numpyro_gvi.tracing.jaxprs import as_function, equations, input_shapes, nes
 
 # Their derivative rules read no globals, and nearly every model has some of them.
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, numpyro, errors))
-_outlines: WeakKeyDictionary[Jaxpr, bytes] = WeakKeyDictionary()
 
 
 def digest(text: str, arrays: list[Any]) -> Hashable:
@@ -42,12 +40,10 @@ def digest(text: str, arrays: list[Any]) -> Hashable:
 
 
 def _constants(traced: Any) -> list[Any]:
-    """A ``jit`` keeps its own constants, and a printed jaxpr shows no array."""
-    literals = (
-        atom for equation in equations(traced) for atom in equation.invars if isinstance(atom, Literal)
-    )
+    """A ``jit`` keeps its own constants, and a printed jaxpr shows no array and may round a number."""
+    inputs = (atom for equation in equations(traced) for atom in equation.invars)
     own = [constant for part in nested(traced) for constant in getattr(part, "consts", ())]
-    return own + [literal.val for literal in literals if np.ndim(literal.val)]
+    return own + [atom.val for atom in inputs if isinstance(atom, Literal)]
 
 
 def _has_users_derivative(equation: Any) -> bool:
@@ -70,41 +66,6 @@ def _derivative(equation: Any) -> Any:
     return jax.make_jaxpr(jax.grad(total, moving))(*shapes)
 
 
-def _outline(traced: Any) -> bytes:
-    """A hash of all that printing a jaxpr shows. Those of JAX's own functions recur in every trace."""
-    jaxpr = getattr(traced, "jaxpr", traced)
-    if jaxpr not in _outlines:
-        _outlines[jaxpr] = hashlib.blake2b(repr(_lines(jaxpr)).encode()).digest()
-    return _outlines[jaxpr]
-
-
-def _lines(jaxpr: Any) -> list[Any]:
-    places: dict[Any, int] = {}
-
-    def named(atoms: Any) -> list[Any]:
-        return [
-            (np.asarray(atom.val).tolist() if not np.ndim(atom.val) else None, atom.aval)
-            if isinstance(atom, Literal)
-            else places.setdefault(atom, len(places))
-            for atom in atoms
-        ]
-
-    def shown(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(shown, value))
-        return _outline(value) if isinstance(value, ClosedJaxpr | Jaxpr) else str(value)
-
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
-    lines: list[Any] = [named(inputs), [(own.aval.shape, str(own.aval.dtype)) for own in inputs]]
-    for equation in jaxpr.eqns:
-        name, values = equation.primitive.name, equation.params.values()
-        # Only JAX's printer knows what to say of a function.
-        holds_function = name.startswith("custom") or any(map(callable, values))
-        said = str(equation) if holds_function else [(k, shown(v)) for k, v in equation.params.items()]
-        lines.append((name, said, named(equation.invars), named(equation.outvars)))
-    return [*lines, named(jaxpr.outvars)]
-
-
 def fingerprint_of(traced: Any) -> Hashable:
     # A rule that cannot be traced is in no compiled program either.
     rules = (
@@ -112,7 +73,7 @@ def fingerprint_of(traced: Any) -> Hashable:
         for each in filter(_has_users_derivative, equations(traced))
     )
     parts = [traced, *(rule for rule in rules if not isinstance(rule, Exception))]
-    return digest(repr(list(map(_outline, parts))), [k for part in parts for k in _constants(part)])
+    return digest("".join(map(str, parts)), [k for part in parts for k in _constants(part)])
 
 
 def fingerprint(fn: Callable[..., Any], *args: Any) -> Hashable:
@@ -137,20 +98,12 @@ class Keyed:
         )
 
 
-def computation_of(fn: Callable[..., Any], *args: Any) -> Hashable:
+def call_compiled(fn: Callable[..., Any], *args: Any, level: int | None = None) -> Any:
+    """``jit(fn)(*args)``, by the program of any earlier function that computed the same."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    return fingerprint_of(traced), jax.tree.structure((args, shapes))
-
-
-def compiled(fn: Callable[..., Any], computation: Any, level: int | None = None) -> Callable[..., Any]:
-    """``jit(fn)``, or that of an earlier function with the same `computation_of`."""
-    if not isinstance(computation[0], bytes):
-        return fn
-
-    def call(*args: Any) -> Any:
-        # Inside a caller's trace, only the caller may choose options.
-        inside = is_tracing(args)
-        jitted = partial(jax.jit, fn, compiler_options=None if inside else compiler_options(level))
-        return remembered(("jit", computation, inside), jitted)(*args)
-
-    return call
+    if not isinstance(computation := fingerprint_of(traced), bytes):
+        return fn(*args)
+    # Inside a caller's trace, only the caller may choose options.
+    inside = is_tracing(args)
+    jitted = partial(jax.jit, fn, compiler_options=None if inside else compiler_options(level))
+    return remembered(("jit", computation, jax.tree.structure((args, shapes)), inside), jitted)(*args)

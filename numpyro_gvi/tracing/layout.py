@@ -133,6 +133,11 @@ class Layout:
         parts = [jnp.ravel(values[name]) for name in (self.latents if names is None else names)]
         return jnp.concatenate(parts) if parts else jnp.zeros(0)
 
+    def point_of(self, run: ModelRun, names: Iterable[str] | None = None) -> Array:
+        """The flat vector at which the model ran, or its part for ``names``."""
+        names = list(self.latents if names is None else names)
+        return self.pack({name: run.unconstrained(name) for name in names}, names)
+
     @property
     def joins_rows(self) -> bool:
         """Whether the sum over discrete latents leaves one term for all the data."""

@@ -1,6 +1,6 @@
 """A model and a guide, bound together to the shapes of their arguments."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,11 +18,9 @@ from numpyro_gvi.foundation.staging import while_tracing
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.fingerprint import (
     Keyed,
-    compiled,
-    computation_of,
+    call_compiled,
     digest,
     fingerprint,
-    fingerprint_of,
 )
 from numpyro_gvi.tracing.guide_run import Drive, GuideRun
 from numpyro_gvi.tracing.layout import Layout
@@ -80,8 +78,7 @@ class Program(Keyed):
 
     def __init__(self, model: BoundModel, guide: Callable[..., Any], data: Data) -> None:
         self.model, self.guide = model, guide
-        self._initialisers: dict[Any, Hashable] = {}
-        variables = self._variables()
+        variables = while_tracing(self._variables, model.data_shapes, fixed_key())
         # A plate that only the guide subsamples is subsampled in the model too, as under `replay`.
         extra = tuple(plate for plate in variables.plates if plate not in model.layout.plates)
         if extra:
@@ -139,22 +136,17 @@ class Program(Keyed):
         model = self.model.run(data, shared | given, stream(rng_key, 1), rows=rows, sum_discrete=False)
         return {("model", k): site for k, site in model.sites.items()} | guide  # type: ignore[return-value]
 
-    def _variables(self) -> _Variables:
-        found: list[Any] = []
-
-        def look(data: Data, key: Array) -> tuple[Params, Params]:
-            sites = self._first_sites(data, key, {})
-            transforms = _transforms(sites)
-            found.extend([None if is_traced(transforms) else transforms, subsampled_plates(sites)])
-            own = (site for name, site in sites.items() if isinstance(name, tuple))
-            found.append(tuple(site["name"] for site in own if site["type"] == "param"))
-            return _values(sites, "param"), _values(sites, "mutable")
-
-        traced, shapes = jax.make_jaxpr(look, return_shape=True)(self.model.data_shapes, fixed_key())
-        if not self.model.has_variables:
-            # This is also what `initial_values` computes when it is given nothing.
-            self._initialisers[jax.tree.structure({})] = fingerprint_of(traced), jax.tree.structure(shapes)
-        return _Variables(shapes[0], shapes[1], found[0], tuple(dict.fromkeys(found[1])), found[2])
+    def _variables(self, data: Data, key: Array) -> _Variables:
+        sites = self._first_sites(data, key, {})
+        transforms = _transforms(sites)
+        own = (site for name, site in sites.items() if isinstance(name, tuple))
+        return _Variables(
+            jax.eval_shape(lambda: _values(sites, "param")),
+            jax.eval_shape(lambda: _values(sites, "mutable")),
+            None if is_traced(transforms) else transforms,
+            tuple(dict.fromkeys(subsampled_plates(sites))),
+            tuple(site["name"] for site in own if site["type"] == "param"),
+        )
 
     def initial_values(self, data: Data, rng_key: Array, given: Params) -> tuple[Params, Params]:
         """The constrained parameters and the mutable state, as their authors start them."""
@@ -164,10 +156,7 @@ class Program(Keyed):
             sites = self._first_sites(data, rng_key, given)
             return _values(sites, "param") | given, _values(sites, "mutable")
 
-        structure = jax.tree.structure(given)
-        if structure not in self._initialisers:
-            self._initialisers[structure] = computation_of(values, data, rng_key, given)
-        return compiled(values, self._initialisers[structure], 0)(data, rng_key, given)
+        return call_compiled(values, data, rng_key, given, level=0)
 
     def constrain(self, raw: Params) -> Params:
         assert self.transforms is not None

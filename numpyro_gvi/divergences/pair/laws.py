@@ -27,7 +27,7 @@ def guide_as_gaussian(pair: Selection, run: Particle) -> Gaussian | None:
         wanted = [name for name in piece.latents if name in inside]
         given = [name for name in piece.latents if name in pair.given]
         own, known = (pair.layout.indices(names, piece.latents) for names in (wanted, given))
-        values = pair.layout.pack({name: run.model.unconstrained(name) for name in given}, given)
+        values = pair.layout.point_of(run.model, given)
         parts.append(run.guide.gaussian(piece).conditional(own, known, values))
         order += wanted
     return independent(parts).conditional(

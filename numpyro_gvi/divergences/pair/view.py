@@ -75,7 +75,7 @@ class Pair(Selection):
     @property
     def point(self) -> Array:
         """This particle's draw."""
-        return self.layout.pack({name: self.run.model.unconstrained(name) for name in self.names}, self.names)
+        return self.layout.point_of(self.run.model, self.names)
 
     def average(self, value: Array) -> Array:
         """The mean over the step's particles."""
@@ -164,7 +164,7 @@ class Pair(Selection):
             if piece.kind == "direct":
                 fixed[source] = model.sites[source]["value"]
             else:
-                packed = self.layout.pack({k: model.unconstrained(k) for k in piece.latents}, piece.latents)
+                packed = self.layout.point_of(model, piece.latents)
                 fixed[source] = packed.reshape(jnp.shape(self.run.guide.sites[source]["value"]))
         return replace(self, run=Particle(self.program.run_guide(*self.inputs, fixed), model))
 
