@@ -37,7 +37,7 @@ def _coldest(term: Divergence, weight: float, target: Target, trials: TrialDraws
         rounding = 30 * np.finfo(target.loc.dtype).eps * abs(floor.loss)
         return max(0.1 / max(_RESOLUTION * weight, rounding), 3 / weight)
     if term.of_kl is not None:
-        # It acts as KL does with the weight of its slope, which the fit's KL gives well enough.
+        # A function of KL acts as KL times its slope. The slope at the fit's KL is near enough.
         return 3 / weight / float(jax.grad(term.of_kl)(max(-float(trials.log_ratio.mean()), 0.0)))
     return (1 if term.is_kl else 3) / weight
 

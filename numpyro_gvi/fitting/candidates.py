@@ -68,12 +68,12 @@ def unlike_best(landscape: Landscape, points: Any, energies: Any, count: int) ->
 
 def _plain_fits(landscape: Landscape) -> list[Minimum]:
     """The log-loss's best minimum, and the best of those far from it, if there is one."""
-    xp, origins = landscape.xp, landscape.look.typical[landscape.free][None]
+    xp, origins = landscape.xp, landscape.overview.typical[landscape.free][None]
     plain = landscape.log_loss({name: xp.ones_like(own) for name, own in landscape.counts.items()})
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
         points = landscape.scatter()
         found = landscape.at(plain, points)
-        # Softened, or the outliers would choose.
+        # The arcsinh damps large losses, or the outliers alone would rank the points.
         parts = [*(own.losses.reshape(len(points), -1) for own in found.rows.values()), found.parts[:, -2:]]
         energies = xp.where(np.arange(len(points)) > 0, total(xp.arcsinh(xp.hstack(parts) / 10)), -np.inf)
         origins = points[xp.argsort(energies)[:_PLAIN_STARTS]]
@@ -81,7 +81,7 @@ def _plain_fits(landscape: Landscape) -> list[Minimum]:
     fits = landscape.steering.map(lambda origin: minimise(surface, at_rest(origin, {})), origins)
     order = xp.argsort(total(fits.energy[:, None]), stable=True)
     chosen = [order[0]]
-    # A trace cannot vary their number, and gives no notes.
+    # Under a caller's jit no rival is sought: shapes are fixed there, and no note could name it.
     if xp is np and np.isfinite(fits.basis[order[0]]).all():
         offsets = np.linalg.lstsq(fits.basis[order[0]], np.nan_to_num(fits.point - fits.point[order[0]]).T)[0]
         is_rival = (
@@ -96,7 +96,7 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
 
     def fit(start: Minimum, weights: dict[str, Any], iterations: int = 40) -> Minimum:
         return minimise(
-            landscape.surface(landscape.log_loss(weights)), start, min(iterations, landscape.patience)
+            landscape.surface(landscape.log_loss(weights)), start, min(iterations, landscape.most_iterations)
         )
 
     def reweighted(start: Minimum, weigh: Any, rounds: int = REWEIGHTINGS, iterations: int = 40) -> Minimum:
@@ -116,7 +116,7 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
     def softened(start: Minimum) -> Minimum:
         return reweighted(start, lambda name, surprise: soft_weights(surprise) * ordinary[name])
 
-    (plain, *rivals), typical = _plain_fits(landscape), landscape.look.typical[landscape.free]
+    (plain, *rivals), typical = _plain_fits(landscape), landscape.overview.typical[landscape.free]
     guarded = fit(plain, ordinary)
     fits = jax.tree.map(lambda *parts: xp.stack(parts), plain, guarded, softened(guarded), trimmed(plain))
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
@@ -139,11 +139,11 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
 
 def candidates(landscape: Landscape) -> Candidates:
     """The points worth ranking. Under a robust loss, a `Weighting` is the index of its first fit."""
-    look = landscape.look
+    overview = landscape.overview
     if landscape.robust:
         return _weighted_fits(landscape)
-    if look.drawn is not None:
-        return Candidates(landscape.xp.vstack([look.typical, look.drawn])[:, landscape.free])
+    if overview.drawn is not None:
+        return Candidates(landscape.xp.vstack([overview.typical, overview.drawn])[:, landscape.free])
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
         return Candidates(landscape.scatter())
-    return Candidates(look.typical[landscape.free][None])
+    return Candidates(overview.typical[landscape.free][None])

@@ -32,8 +32,8 @@ _BLOCKS_IN_A_CHUNK = 32
 # Noise is drawn for a block at once, unless that would take more numbers than this.
 _MOST_NOISE = 2**20
 _SECONDS_A_CHUNK = 0.25
-# A rough fit ends before optimising its code would pay, if a step handles no more numbers than this. The
-# nested guide's code is three times as long.
+# A rough fit is short. Up to so many numbers in a step, optimising its loop would take longer than it saves.
+# The nested guide's loop takes three times as long to optimise.
 _BRIEF, _BRIEF_IF_NESTED = 6000, 18_000
 
 

@@ -141,7 +141,7 @@ def initial_state(
             )
         else:
             start = find_start(landscape, own)
-    # Only a mixture reads more of the start than its Gaussian.
+    # Only a mixture needs the other minima. Their shapes vary, and would compile `assembled` again.
     read = start if start is None or mixes else Start(start.loc, start.root)
     state = assembled(stepper, objective, data, params, mutable, given, read, rng_key)
     if objective.divergence.needs_checks() and not stepper.is_stock:

@@ -23,7 +23,7 @@ from numpyro_gvi.tracing.program import Params
 
 # Under a convex loss the model alone can make several minima. The best of so many points are polished.
 _SCATTERED = 128
-# A second opinion comes from a power that is larger by this much, and at least `_FIRM`.
+# A larger power resists more outliers. The one that checks a fit is larger by this, and at least `_FIRM`.
 _FIRMER_BY, _FIRM = 0.25, 0.5
 
 
@@ -56,7 +56,7 @@ def has_free_latents(layout: Layout) -> bool:
     )
 
 
-def _tethers(layout: Layout) -> np.ndarray:
+def _springs(layout: Layout) -> np.ndarray:
     """For each coordinate, the stiffness of a spring that keeps a scale near its typical value.
 
     A joint mode ignores volume, which pulls on a scale with a force of up to one for each effect. So the
@@ -66,12 +66,12 @@ def _tethers(layout: Layout) -> np.ndarray:
     count = sum(layout.latents[name].size for name in effects)
     parents = (own for site in layout.observed.values() for own in site.parameter_parents)
     noises = set().union(*(own for own in parents if not own & effects)) if 2 * count < layout.rows else set()
-    tethers = np.zeros(layout.size, np.float32)
-    tethers[layout.indices(name for name in layout.bounded if name not in noises)] = count
-    return tethers
+    springs = np.zeros(layout.size, np.float32)
+    springs[layout.indices(name for name in layout.bounded if name not in noises)] = count
+    return springs
 
 
-class Look(NamedTuple):
+class Overview(NamedTuple):
     """What the model shows at its priors' typical values."""
 
     typical: Any
@@ -87,7 +87,7 @@ class Look(NamedTuple):
 
 
 @sized_jit(0, 1, 2, passes=lambda model, robust, *_: 1 + model.layout.size * len(robust))
-def _look(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, params: Params) -> Look:
+def _overview(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, params: Params) -> Overview:
     layout, key, rows = model.layout, fixed_key(), spread_rows(model.layout.plates)
 
     run, spreads = model.run(data, params, key, rows=rows, sum_discrete=bool(robust)), {}
@@ -101,7 +101,7 @@ def _look(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data, pa
     from_prior = jax.vmap(
         lambda key: layout.point_of(model.run(data, params, key, rows=rows, others=None, sum_discrete=False))
     )
-    return Look(
+    return Overview(
         layout.point_of(run),
         layout.pack(spreads),
         remoteness(model, data, params, list(robust), rows) if robust else {},
@@ -124,22 +124,22 @@ class Landscape:
         self.energy = Energy.of(model, objective.with_rules(offsets={}), data, params, share=share)
         self.steering, self.xp = self.energy.steering, self.energy.steering.xp
         self.free = self.layout.indices(k for k in self.layout.latents if k not in held_latents(self.layout))
-        self._tethers = _tethers(self.layout)[self.free]
+        self._springs = _springs(self.layout)[self.free]
         self.energy.prepare(with_curvature=self.layout.size <= MOST_FOR_NEWTON)
         is_proper = all(latent.proper for latent in self.layout.latents.values())
         draws = RANDOM_STARTS * (is_proper and not self.robust and objective.redescends(self.layout))
-        self.look: Look = self.steering.fetch(
-            _look(model, tuple(self.robust), draws, *self.energy.inputs[1:3])
+        self.overview: Overview = self.steering.fetch(
+            _overview(model, tuple(self.robust), draws, *self.energy.inputs[1:3])
         )
-        self.ordinary = jax.tree.map(ordinariness, self.look.remote)
+        self.ordinary = jax.tree.map(ordinariness, self.overview.remote)
         #: How many observations each row stands for, against 1 for the average row.
         self.counts = {
             k: own * (own > 0).sum() / self.xp.maximum(own.sum(), 1e-30)
-            for k, own in self.look.counts.items()
+            for k, own in self.overview.counts.items()
         }
 
     @property
-    def patience(self) -> int:
+    def most_iterations(self) -> int:
         """Newton's iterations from a point that is a fit. A robust hierarchy's start is refitted anyway."""
         return (
             6
@@ -148,13 +148,16 @@ class Landscape:
         )
 
     @property
-    def powered(self) -> list[str]:
+    def sites_with_a_power(self) -> list[str]:
         losses = self.objective.losses(self.layout)
         return [name for name in self.robust if isinstance(losses[name], DensityPowerLoss)]
 
     @property
-    def bounded(self) -> list[str]:
-        """A bounded density cannot tell a row that is far off from one that is near a wrong fit."""
+    def discrete_sites(self) -> list[str]:
+        """Those whose rows with unusual covariates may lose their weight.
+
+        A probability is bounded, so the loss cannot tell a far-off row from one that is near a wrong fit.
+        """
         sites = (
             []
             if self.objective.rules.ordinary or self.layout.plates
@@ -163,25 +166,26 @@ class Landscape:
         return [name for name in sites if name in self.robust and self.layout.observed[name].is_discrete]
 
     @property
-    def firmer(self) -> Energy:
-        """With larger powers."""
+    def at_larger_powers(self) -> Energy:
         objective = self.energy.objective
-        losses: dict[str, Any] = {name: objective.losses(self.layout)[name] for name in self.powered}
+        losses: dict[str, Any] = {
+            name: objective.losses(self.layout)[name] for name in self.sites_with_a_power
+        }
         raised = {id(loss): loss.with_power(firmer_power(loss.power)) for loss in losses.values()}
         return self.energy.changed(
             objective=objective.with_losses(self.layout, {k: raised[id(v)] for k, v in losses.items()})
         )
 
     @property
-    def guarded(self) -> Energy:
-        """Rows with unusual covariates have lost their weight."""
+    def on_ordinary_rows(self) -> Energy:
+        """The energy in which the `discrete_sites` give no weight to rows with unusual covariates."""
         objective = self.energy.objective
-        weights = objective.rules.ordinary | {name: self.ordinary[name] for name in self.bounded}
+        weights = objective.rules.ordinary | {name: self.ordinary[name] for name in self.discrete_sites}
         return self.energy.changed(objective=objective.with_rules(ordinary=weights))
 
     def log_loss(self, weights: dict[str, Any]) -> Energy:
-        """That of the weighted rows, scaled as if they were all the rows."""
-        counts, least = self.look.counts, 1e-30
+        """The log-loss's energy on the weighted rows, scaled as if they were all the rows."""
+        counts, least = self.overview.counts, 1e-30
         scaled = {
             k: own * counts[k].sum() / self.xp.maximum((own * counts[k]).sum(), least)
             for k, own in weights.items()
@@ -190,13 +194,13 @@ class Landscape:
 
     def scatter(self) -> Any:
         """Points about the typical one: itself, and then at distances from 1 to the prior's own sd."""
-        random, spread = np.random.default_rng(0), self.look.spread
+        random, spread = np.random.default_rng(0), self.overview.spread
         noise = (
             random.standard_normal((_SCATTERED, self.layout.size), np.float32)
             * (np.arange(_SCATTERED) > 0)[:, None]
         )
         offsets = self.xp.minimum(spread, spread ** random.random((_SCATTERED, 1), np.float32)) * noise
-        return (self.look.typical + offsets)[:, self.free].astype(self.energy.dtype)
+        return (self.overview.typical + offsets)[:, self.free].astype(self.energy.dtype)
 
     def whole(self, points: Any, others: Any = None) -> Any:
         """With the held coordinates too: at their typical values, or at ``others``."""
@@ -204,16 +208,18 @@ class Landscape:
             return points
         is_free = np.isin(np.arange(self.layout.size), self.free)
         places = np.maximum(np.cumsum(is_free) - 1, 0)
-        return self.xp.where(is_free, points[..., places], self.look.typical if others is None else others)
+        return self.xp.where(
+            is_free, points[..., places], self.overview.typical if others is None else others
+        )
 
     def _offsets(self, points: Any) -> Any:
-        return points - self.look.typical[self.free]
+        return points - self.overview.typical[self.free]
 
     def at(self, energy: Energy, points: Any, with_rows: bool = True) -> Evaluation:
         found = energy.at(
             self.whole(points), lambda all_: all_ if with_rows else all_._replace(rows={}, log_units={})
         )
-        pulls = self._tethers * self._offsets(points)
+        pulls = self._springs * self._offsets(points)
         springs = self.xp.sum(pulls * self._offsets(points), 1, keepdims=True) / 2
         return found._replace(
             parts=self.xp.hstack([found.parts, springs]), gradient=found.gradient[:, self.free] + pulls
@@ -227,8 +233,8 @@ class Landscape:
 
         def expansion(point: Any, basis: Any, units: Any, caution: Any) -> tuple[Any, Any, Any]:
             found = in_units(units).expansion(self.whole(point), self.whole(basis.T, 0), scored=True)
-            gradient = found.gradient[self.free] + self._tethers * self._offsets(point)
-            hessian = (found.products[:, self.free] + basis.T * self._tethers) @ basis
+            gradient = found.gradient[self.free] + self._springs * self._offsets(point)
+            hessian = (found.products[:, self.free] + basis.T * self._springs) @ basis
             # A loss with kinks has no curvature between them. The rows' scores stand in after an overshoot.
             return (
                 gradient @ basis,

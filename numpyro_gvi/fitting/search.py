@@ -30,11 +30,13 @@ from numpyro_gvi.foundation.gaussians import Gaussian, cholesky_of_root, gaussia
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.problem.binding import Problem
 
+# So many candidates are minimised under the objective's own loss.
 _POLISHED = 8
 # The steps between two weightings of the rows, in a model too large for a dense Hessian.
 _DESCENT = 25
 # So many of the best trimmed fits are polished under a larger power.
-_SECOND_OPINIONS = 3
+_AT_A_LARGER_POWER = 3
+# The sd at which a coordinate starts if the search held it still.
 _HELD_SCALE = 0.1
 # Candidates are one if they agree to this share of their size, and their energies to ten times that.
 _SAME = 1e-3
@@ -42,7 +44,8 @@ _SAME = 1e-3
 _MAJORITY = 0.5
 # A row with this log-weight sits on a spike, as that of a mixture's component which has shrunk to a point.
 _SPIKE = 7.0
-_NOTHING = 1e-6
+# A robust loss this shallow no longer tells a row that is explained from one that is not.
+_SHALLOW = 1e-6
 # Of minima within this of the best, the one that discounts the fewest rows is taken.
 _TIE = 1.0
 
@@ -131,7 +134,7 @@ def _by_row(landscape: Landscape, found: Evaluation, field: str) -> Any:
 
 
 def _polished(landscape: Landscape, found: Candidates, own: Array | None) -> tuple[Minimum, int]:
-    """The minima, and how many are the objective's. Those of a larger power follow, and a guarded one."""
+    """The minima, and how many are the objective's. Then come a larger power's, and the ordinary rows'."""
     xp, points, given = landscape.xp, found.points, int(own is not None)
     always = given + (Weighting.SOFT + 1 if landscape.robust else 1)
     if own is not None:
@@ -144,14 +147,14 @@ def _polished(landscape: Landscape, found: Candidates, own: Array | None) -> tup
     )
     best = xp.append(best, np.arange(ranked, len(points)))
     searches = [(landscape.energy, best)]
-    if landscape.powered:
-        opinions = min(_SECOND_OPINIONS, len(found.points) - found.rivals - Weighting.TRIMMED)
-        unlike = unlike_best(landscape, found.points, found.trimmed, opinions)
-        searches.append((landscape.firmer, given + unlike))
-    if landscape.bounded:
-        searches.append((landscape.guarded, np.array([given + Weighting.ORDINARY])))
+    if landscape.sites_with_a_power:
+        count = min(_AT_A_LARGER_POWER, len(found.points) - found.rivals - Weighting.TRIMMED)
+        unlike = unlike_best(landscape, found.points, found.trimmed, count)
+        searches.append((landscape.at_larger_powers, given + unlike))
+    if landscape.discrete_sites:
+        searches.append((landscape.on_ordinary_rows, np.array([given + Weighting.ORDINARY])))
     minima, unit = [], np.eye(points.shape[1], dtype=points.dtype)
-    # The author's point takes the plain fit's spread.
+    # The guide's own point has no basis, so it borrows the plain fit's.
     known = unit[None] if found.bases is None else found.bases
     bases = known[np.clip(np.arange(len(points)) - given, 0, len(known) - 1)]
     for energy, chosen in searches:
@@ -159,7 +162,7 @@ def _polished(landscape: Landscape, found: Candidates, own: Array | None) -> tup
         surface = landscape.surface(energy)
         minima.append(
             landscape.steering.map(
-                lambda at, surface=surface: minimise(surface, at_rest(*at), landscape.patience), starts
+                lambda at, surface=surface: minimise(surface, at_rest(*at), landscape.most_iterations), starts
             )
         )
     return jax.tree.map(lambda *parts: xp.concatenate(parts), *minima), len(best)
@@ -175,7 +178,7 @@ def _scored(
     # A scale that collapses onto a few rows lowers the loss without end.
     is_whole = ~xp.any(_by_row(landscape, assessed, "log_weights") > _SPIKE, 1)
     # Under a flat prior, so does one that grows until the loss has nothing to gain.
-    is_whole &= (assessed.depth > _NOTHING) | (not landscape.powered)
+    is_whole &= (assessed.depth > _SHALLOW) | (not landscape.sites_with_a_power)
     tests = xp.isfinite(energies), is_whole, assessed.kept >= _MAJORITY, minima.gain < AT_REST
     for test in tests:
         acceptable = test[:count] & xp.isfinite(scores)
@@ -203,18 +206,18 @@ def _by_newton(landscape: Landscape, own: Array | None) -> Start:
     )
     wholes, survey = landscape.whole(minima.point), None
     if landscape.robust:
-        shown, look = (
-            xp.append(best, np.arange(count, len(wholes) - bool(landscape.bounded))),
-            landscape.look,
+        shown, overview = (
+            xp.append(best, np.arange(count, len(wholes) - bool(landscape.discrete_sites))),
+            landscape.overview,
         )
         remote, counts = (
             xp.concatenate([own[k].ravel() for k in landscape.robust])
-            for own in (look.remote, landscape.counts)
+            for own in (overview.remote, landscape.counts)
         )
         strain: Any = 0.0
-        if landscape.bounded:
+        if landscape.discrete_sites:
             both = landscape.at(
-                landscape.guarded.changed(log_units=units), minima.point[xp.array([best, -1])]
+                landscape.on_ordinary_rows.changed(log_units=units), minima.point[xp.array([best, -1])]
             )
             strain = 2 * xp.sum(both.parts[0] - both.parts[1])
         survey = Survey(
@@ -225,9 +228,9 @@ def _by_newton(landscape: Landscape, own: Array | None) -> Start:
             counts,
             sharpest=-found.trimmed.min()
             * landscape.energy.inputs.strength
-            / sum(own.sum() for own in look.counts.values()),
-            size=xp.median(xp.abs(xp.concatenate(look.values))),
-            remote=look.remote,
+            / sum(own.sum() for own in overview.counts.values()),
+            size=xp.median(xp.abs(xp.concatenate(overview.values))),
+            remote=overview.remote,
             furthest=xp.max(xp.where(log_weights[best] > math.log(DISCOUNTED), remote, 0.0)),
             strain=strain,
             freedom=xp.clip(2 * (minima.log_volume[-1] - minimum.log_volume), 0, len(landscape.free)),
@@ -242,7 +245,7 @@ def _by_descent(landscape: Landscape, own: Array | None, steps: int) -> Start:
     xp, dtype = landscape.xp, landscape.energy.dtype
     # A network whose units are all alike would stay so.
     signs = np.random.default_rng(0).standard_normal(len(landscape.free)).astype(dtype)
-    point = landscape.look.typical[landscape.free] + 0.01 * signs if own is None else own[landscape.free]
+    point = landscape.overview.typical[landscape.free] + 0.01 * signs if own is None else own[landscape.free]
 
     def in_units_at(point: Array) -> Energy:
         units = landscape.at(landscape.energy, point[None]).log_units
@@ -282,7 +285,7 @@ def rescored(landscape: Landscape, start: Start) -> Start:
     surface, starts = landscape.surface(landscape.energy), (points, _compared(landscape, points).log_units)
     basis = start.root[np.ix_(landscape.free, landscape.free)]
     minima = landscape.steering.map(
-        lambda at: minimise(surface, at_rest(at[0], at[1], basis), landscape.patience), starts
+        lambda at: minimise(surface, at_rest(at[0], at[1], basis), landscape.most_iterations), starts
     )
     return start._replace(
         minima=landscape.whole(minima.point), scores=_scored(landscape, minima, points[:1])[0]

@@ -172,7 +172,7 @@ def _over_all_groups(program: Program, data: Data) -> Program:
 
 
 def _check_once(model: BoundModel, data: Data, columns: Columns, integrated: tuple[str, ...]) -> None:
-    """`check_data`, unless these very arrays passed last time and, being JAX's, cannot have changed."""
+    """`check_data`, unless the same JAX arrays passed last time. Those cannot have changed."""
     is_fixed = all(isinstance(array, jax.Array) for array in data) and not is_traced(data)
     if not is_fixed or model.template.signature is None:
         return check_data(model, data, columns, integrated)

@@ -24,7 +24,7 @@ _FEWEST_BLOCKS = 8
 def plate_to_cut(model: BoundModel) -> Subsampled | None:
     """The one plate that the fit subsampled, if it is tall and holds no latent."""
     layout = model.layout
-    # A factor may hold a scale of its own making, which would depend on the block.
+    # A factor may be scaled by the length of the batch, and would then differ in a block.
     has_factor = any(site.is_factor for site in layout.observed.values())
     if len(model.plates) != 1 or layout.plates or layout.discrete or has_factor:
         return None

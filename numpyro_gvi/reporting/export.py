@@ -13,7 +13,7 @@ from numpyro_gvi.reporting.of_chains import chain_datasets
 _OTHERS = ("observed_data", "observation_weights", "group_weights", "check", "adversary", "sample_stats")
 # The adversary takes thousands of passes over the rows.
 _MOST_ROWS_UNASKED = 10**6
-# A fourth number for each row and draw must not cost a large export its other groups.
+# Above so many rows times draws the prior predictive is left out, so that the other groups still fit.
 _MOST_NUMBERS_UNASKED = 10**8
 
 

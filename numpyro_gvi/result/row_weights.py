@@ -100,7 +100,7 @@ def _with_derived(fitted: Fitted, name: str, rows: SiteRows) -> SiteRows:
     if fitted.losses[name].states_pull:
         return rows
     (known, total), counted = jax.device_get(_derived(fitted, name)), ~np.isnan(rows.weights)
-    # Under a smooth loss, only a row too near its prediction for floats to part them has none.
+    # Under a smooth loss a row lacks a weight only if it equals its prediction, so it counts in full.
     weights = np.where(known > 0, total / np.where(known > 0, known, 1), 1)
     has_meaning = known[counted].sum() > counted.sum() / 2
     return rows._replace(weights=np.where(counted & has_meaning, weights, np.nan).astype(total.dtype))

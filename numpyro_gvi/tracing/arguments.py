@@ -44,7 +44,7 @@ class Template:
 Computes = Callable[[Template], Hashable | None]
 
 
-class Handing(NamedTuple):
+class Arguments(NamedTuple):
     template: Template
     data: Data
     #: What became of lists and data frames. None says that no argument was touched.
@@ -151,7 +151,7 @@ def _unconvertible(given: list[Any], treedef: Any, computes: Computes) -> set[in
 
 def readings(
     args: tuple[Any, ...], kwargs: dict[str, Any], computes: Computes | None = None
-) -> Iterator[Handing]:
+) -> Iterator[Arguments]:
     """The ways to hand these arguments to a model, best first.
 
     Tracing an array lets new data reuse a compiled program, but a model that calls NumPy on it needs it
@@ -169,13 +169,13 @@ def readings(
         for hole in holes:
             _check_integer_range(leaves[hole])
         closed = tuple(None if i in holes else leaf for i, leaf in enumerate(leaves))
-        yield Handing(Template(treedef, closed, holes), tuple(leaves[hole] for hole in holes), form)
-        yield Handing(Template(treedef, tuple(leaves), ()), (), form)
-    yield Handing(Template(outer, tuple(given), ()), (), None)
+        yield Arguments(Template(treedef, closed, holes), tuple(leaves[hole] for hole in holes), form)
+        yield Arguments(Template(treedef, tuple(leaves), ()), (), form)
+    yield Arguments(Template(outer, tuple(given), ()), (), None)
 
 
 def foreign_kinds(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """What decides if a faithful conversion is so again: the class, and whether ``y[0]`` is first."""
+    """What must stay the same for a conversion to stay right: the class, and whether ``y[0]`` is row 0."""
     foreign = filter(is_foreign, jax.tree.leaves((args, kwargs), is_leaf=is_number_list))
     return tuple(
         (type(leaf), hasattr(leaf, "iloc") and np.array_equal(leaf.index, np.arange(len(leaf))))

@@ -216,7 +216,7 @@ def _spoilt(model: BoundModel, detectors: tuple[Detector, ...], data: Data) -> t
     gross = _now(_reached, model, data, detectors, True)
     if not any(flags.any() for flags in jax.tree.leaves(gross)):
         return None
-    # A product's part in the result may be too slight to see. A false alarm only closes over the array.
+    # An overflow needs no second test: a false alarm only makes the model take NumPy's 64-bit array.
     slight = gross if detectors == (overflows,) else _now(_reached, model, data, detectors, False)
     for name in sorted(gross, key=lambda k: (k in model.layout.deterministic, [*model.layout.axes].index(k))):
         for flags in map(np.logical_and, gross[name], slight[name]):

@@ -69,7 +69,7 @@ def fresh_sites(model: BoundModel, names: tuple[str, ...]) -> frozenset[str]:
             raise GVIError(
                 f"The prior of {name!r} is improper or masked, so it has no draws. Give it a proper one."
             )
-    # The data of one path of the states are not the past of another.
+    # The data belong to the fitted states, so fresh states need fresh observations too.
     if any(sites[name].is_scanned for name in fresh):
         fresh |= {name for name, site in sites.items() if site.is_scanned and site.is_observed}
     return frozenset(fresh)
