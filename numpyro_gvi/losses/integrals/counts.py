@@ -11,14 +11,13 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy.special import logsumexp
 
-from numpyro_gvi.foundation.numerics import log_rising, stirling_remainder
+from numpyro_gvi.foundation.numerics import log_rising, stirling_remainder, stirling_slope
 from numpyro_gvi.losses.integrals.forward import by_slopes
 from numpyro_gvi.losses.integrals.lattice import both_edges, edge_terms, is_short
 from numpyro_gvi.losses.integrals.route import FINITE_SUM, STABLE_SUM, Route, rule
 from numpyro_gvi.losses.integrals.special import (
     EXTREME_ODDS,
     LOG_2PI,
-    digamma_less_log,
     leading,
 )
 from numpyro_gvi.losses.integrals.table import tabulated
@@ -84,7 +83,8 @@ def _gamma_slope_jvp(inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
     near = jnp.abs(counts - centre) < (shape + centre) / 2
     ratio = jnp.where(near, counts - centre, 0.0) / (shape + centre)
     log_ratio = jnp.where(near, jnp.log1p(ratio), jnp.log((shape + counts) / (shape + centre)))
-    return _gamma_slope(*inputs), (log_ratio + digamma_less_log(shape + counts)) * tangents[0]
+    digamma_less_log = stirling_slope(shape + counts) - 0.5 / (shape + counts)
+    return _gamma_slope(*inputs), (log_ratio + digamma_less_log) * tangents[0]
 
 
 def _negative_binomial_sum(first: int, power: Array, concentration: Array, rate: Array) -> Array:

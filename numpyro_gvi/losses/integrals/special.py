@@ -1,18 +1,13 @@
-"""Special functions with their large terms cancelled by hand, so float32 is enough.
-
-Derivatives are by hand too: on a CPU each division, log and exp is a pass over the rows.
-"""
+"""Special functions with their large terms cancelled by hand, so float32 is enough."""
 
 import math
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from numpyro_gvi.foundation.numerics import stirling_remainder, stirling_slope
+from numpyro_gvi.foundation.numerics import stirling_remainder
 
 LOG_2PI = math.log(2 * math.pi)
 #: Odds are kept where their second derivatives fit float32. Beyond, all the mass is on one count.
@@ -26,37 +21,15 @@ def log_gamma_tilt(shape: Any, shift: Any, power: Any) -> Array:
     """
     shape, shift, power = (jnp.asarray(part, float) for part in (shape, shift, power))
     converges = is_above((1 + power) * shape, -shift)
-    return jnp.where(converges, _tilt(shape, jnp.where(converges, shift, 0.0), power), jnp.inf)
-
-
-@jax.custom_jvp
-def _tilt(shape: Array, shift: Array, power: Array) -> Array:
-    c = 1 + power
+    c, shift = 1 + power, jnp.where(converges, shift, 0.0)
     tilted = c * shape + shift
-    return (
+    value = (
         (tilted - 0.5) * jnp.log1p(shift / (c * shape))
         + (shift + power / 2) * jnp.log(shape)
         - (shift + (jnp.log1p(power) + power * LOG_2PI) / 2)
         + (stirling_remainder(tilted) - c * stirling_remainder(shape))
     )
-
-
-def digamma_less_log(x: Array) -> Array:
-    return stirling_slope(x) - 0.5 / x
-
-
-@partial(_tilt.defjvp, symbolic_zeros=True)
-def _tilt_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    shape, shift, c = primals[0], primals[1], 1 + primals[2]
-    # ψ(A) - log(c shape)
-    excess = jnp.log1p(shift / (c * shape)) + digamma_less_log(c * shape + shift)
-    slopes = (
-        c * (excess - digamma_less_log(shape)),
-        excess + jnp.log(shape),
-        shape * excess - shift / c + (jnp.log(shape) - LOG_2PI) / 2 - stirling_remainder(shape),
-    )
-    value = _tilt(*primals)
-    return value, along(slopes, tangents, value)
+    return jnp.where(converges, value, jnp.inf)
 
 
 def along(slopes: tuple[Array, ...], tangents: tuple[Any, ...], like: Array) -> Array:
