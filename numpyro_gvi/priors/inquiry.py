@@ -88,12 +88,15 @@ class Inquiry:
         return [name for name, size in sizes.items() if not size < _IDLE**2]
 
     def may_be_held(self) -> bool:
-        """Whether the fit moves far once no prior holds it. It compiles nothing, and refits at most once."""
+        """Whether the fit moves far once no prior holds it. It compiles nothing."""
         beliefs, fit = self.beliefs, self.fit
         if not (names := self._holding(fit, beliefs.guessed_twins, beliefs.flags([]))):
             return False
         energy = Released(self._energy, beliefs, beliefs.guessed_twins, beliefs.flags(names))
-        freed = followed(energy, fit.mean, fit.root)
+        freed = followed(energy, fit.mean, fit.root, rounds=1)
+        # Halfway down a curved valley the Gaussian is wide, and so near only by its own sds.
+        if freed and freed.distance(fit.mean) <= LARGE_DRAG and fit.distance(freed.mean) > APART:
+            freed = followed(energy, freed.mean, freed.root)
         return freed is None or freed.distance(fit.mean) > LARGE_DRAG
 
     @cached_property
