@@ -21,8 +21,9 @@ _SMALL_POWER = 0.1
 _MOST_DRAWS, _BUDGET = 256, 4e6
 # A row's density is searched for a peak at draws that are so many times as wide.
 _REACH = 4.0
-# The nearest of such draws is so many times less surprising than a typical one, unless tails are heavy.
-_NEARER = 30
+# The draw nearest to a peak is so many times less surprising than a typical one. Under heavy tails it is not,
+# but then its surprise is within the second multiple of an outlier's.
+_NEARER, _LOW = 30, 6
 #: A row with more leverage than this decides its own prediction.
 ALONE = 0.5
 # Of the rows that are taken for outliers, about this share may be sound.
@@ -107,13 +108,18 @@ class Surprises:
             by_draws = drawn[0] - np.log(np.exp(drawn[0] - drawn).mean(0))
             found[name] = own = np.minimum(self.at_centre[name], by_draws)
             # No draw may hit a narrow likelihood, though they pass it on both sides.
-            if (is_narrow := (own > limit / 2) & (self.leverages[name] > ALONE)).any():
+            may_peak = (self.leverages[name] > ALONE) | (drawn[0] < _LOW * limit)
+            if (is_narrow := (own > limit / 2) & may_peak).any():
                 far, places = (part[name][:, is_narrow] for part in self._along_lines)
                 best, outermost = (np.take_along_axis(far, k.argmin(0)[None], 0)[0] for k in (far, places))
-                is_peak = best < np.minimum(outermost - 1, np.maximum(np.median(far, 0) / _NEARER, 6 * limit))
+                is_peak = best < np.minimum(
+                    outermost - 1, np.maximum(np.median(far, 0) / _NEARER, _LOW * limit)
+                )
                 sds = np.take_along_axis(places, far.argmin(0)[None], 0)[0]
-                at_peak = np.where(is_peak, (sds**2 + _width(self.energy, name)) / 2, np.inf)
-                own[is_narrow] = np.fmin(own[is_narrow], at_peak)
+                on_the_way = np.min(far + places**2 / 2, 0)
+                own[is_narrow] = np.fmin.reduce(
+                    [own[is_narrow], on_the_way, np.where(is_peak, sds**2 / 2, np.inf)]
+                )
         return found
 
     @cached_property
