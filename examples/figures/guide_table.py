@@ -34,7 +34,9 @@ def hand_written():
 
 def listed():
     guide = autoguide.AutoGuideList(model)
-    guide.append(autoguide.AutoMultivariateNormal(handlers.block(handlers.seed(model, 0), expose=["loc"])))
+    guide.append(
+        autoguide.AutoMultivariateNormal(handlers.block(handlers.seed(model, 0), expose=["loc", "pair"]))
+    )
     guide.append(autoguide.AutoNormal(handlers.block(handlers.seed(model, 0), expose=["scale", "pair"])))
     return guide
 
