@@ -1,7 +1,9 @@
 """Each case earns a note. Each of that note's remedies then gives a fit with no note, near the truth.
 
-The remedies for wrong priors, vague ones, wild groups and unfinished fits are tested with those.
+The remedies for wrong priors, vague ones, wild groups, censoring and unfinished fits are tested with those.
 """
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,18 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer.autoguide import AutoDelta, AutoLaplaceApproximation, AutoNormal
 
-from numpyro_gvi import MMD, AutoMixture, BetaLoss, GammaLoss, LogLoss, Renyi, TotalVariation, findings
+from numpyro_gvi import (
+    GVI,
+    MMD,
+    AutoMixture,
+    Batches,
+    BetaLoss,
+    GammaLoss,
+    LogLoss,
+    Renyi,
+    TotalVariation,
+    findings,
+)
 from tests.models import KEY, design, fit, quiet_fit, regression
 
 pytestmark = pytest.mark.slow
@@ -194,3 +207,61 @@ def test_a_sound_model_that_float32_cannot_hold():
     earns(findings.NotFinite, ["enable_x64"], quiet_fit(model, X, 10 * X + NOISE))
     with jax.enable_x64(True):
         is_sound(fit(model, X, 10 * X + NOISE), b=10)
+
+
+def test_a_range_too_vast_for_float32():
+    def model(y, high):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Uniform(-high / 3, high)), 0.05), obs=y)
+
+    y = 3 + 0.05 * NOISE
+    earns(findings.NoWidth, ["enable_x64", "narrow that"], quiet_fit(model, y, 3e6))
+    is_sound(fit(model, y, 30.0), mu=3)
+    with jax.enable_x64(True):
+        is_sound(fit(model, y, 3e6), mu=3)
+
+
+def test_a_code_that_pins_a_slope():
+    x, y = np.where(np.arange(200) < 10, -9999.0, X), 1 + 0.001 * X + NOISE
+    earns(findings.DecisiveRows, ["-9999"], quiet_fit(regression, design(x), y, loss=BetaLoss(0.5)))
+    is_sound(fit(regression, design(x[10:]), y[10:], loss=BetaLoss(0.5)), b=[1, 0])
+
+
+def test_a_group_in_doubt():
+    def model(y, spread):
+        mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfNormal(spread))
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("e", dist.Normal(mu, tau).expand([y.shape[1]])), 1), obs=y
+        )
+
+    y = NOISE[:160].reshape(20, 8) + NOISE[160:168] + 10 * (np.arange(8) == 0)
+    call = partial(GVI(model, outlying_groups="e").fit, KEY, progress_bar=False)
+    with pytest.warns(findings.GroupInDoubt, match="without those rows, or give the spread a prior"):
+        call(y, 5.0)
+    is_sound(call(y[:, 1:], 5.0), mu=0)
+    is_sound(call(y, 0.7), mu=0)
+
+
+def test_batches_that_run_out():
+    batches = list(NOISE.reshape(4, 50))
+    earns(findings.BatchesRanOut, ["not an iterator"], quiet_fit(location, Batches(iter(batches), 200)))
+    is_sound(fit(location, Batches(batches, 200)), mu=0)
+
+
+def test_paths_that_diverge_at_a_wall():
+    def walled():
+        numpyro.factor("wall", -1e6 * jax.nn.relu(numpyro.sample("theta", dist.Normal()) - 1) ** 2)
+
+    def bounded():
+        numpyro.factor(
+            "wall", -1e6 * jax.nn.relu(numpyro.sample("theta", dist.TruncatedNormal(high=1.0)) - 1) ** 2
+        )
+
+    with pytest.warns(findings.RoughGeometry):
+        GVI(walled).exact(KEY, num_chains=4)
+    is_sound(GVI(bounded).exact(KEY, num_chains=4), theta=-0.29)
+
+
+def test_too_few_draws():
+    with pytest.warns(findings.Unreliable, match="Raise num_samples"):
+        GVI(location).exact(KEY, NOISE, num_samples=20)
+    is_sound(GVI(location).exact(KEY, NOISE, num_samples=1000), mu=0)

@@ -64,4 +64,5 @@ def _of_ending(result: Result) -> Iterator[Finding]:
     elif result.ending in _UNSETTLED:
         kind, cause = _UNSETTLED[result.ending]
         error = result.error and f" The means have a Monte Carlo error of about {2 * result.error:.2g} sd."
-        yield kind(f"{cause} before it had settled.{error or ''} {_GO_ON}")
+        again = " Give Batches an iterable, such as a list, and not an iterator." * (kind is BatchesRanOut)
+        yield kind(f"{cause} before it had settled.{error or ''}{again} {_GO_ON}")

@@ -73,7 +73,12 @@ def exact_posterior(
         where = f"{100 * chains.atom.mass:.4g}% of the mass sits on the loss's minimiser: see `atom`."
         notes.append(PointMass(f"{where} The draws describe only the rest."))
     if not floor.bounded:
-        chains.faults.append(UnboundedLoss("The loss has no lower bound, so the optimum may not exist."))
+        chains.faults.append(
+            UnboundedLoss(
+                "The loss has no lower bound, so the optimum may not exist. Give each scale a prior that "
+                "keeps away from 0."
+            )
+        )
     result = ExactPosterior(
         target.fitted,
         chains,
