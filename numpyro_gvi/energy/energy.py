@@ -24,6 +24,8 @@ from numpyro_gvi.tracing.program import Params
 # One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
 _NUMBERS_IN_A_CALL = 2**16
 _FEWEST_LANES, _MOST_LANES = 8, 32
+# Beyond so many rows in a call, a CPU maps fresh memory each time, which doubles its cost.
+_MOST_ROWS_ON_A_CPU = 2**20
 # A regression takes about so many operations for each row.
 _WORK_OF_A_ROW = 30
 # A robust loss of counts sums over them, at about the cost of so many rows.
@@ -46,7 +48,7 @@ class Energy:
     Attributes
     ----------
     lanes
-        The points that one call evaluates.
+        The points that it pays to evaluate together.
     cost
         Of one point, in rows and coordinates, or in as many as would take as long as the model does.
     """
@@ -63,7 +65,9 @@ class Energy:
         self.cost = max(self.layout.rows + self.layout.size, int(model.work / _WORK_OF_A_ROW))
         affordable = 2 ** round(np.log2(_NUMBERS_IN_A_CALL / self.cost))
         self.lanes = int(np.clip(affordable, _FEWEST_LANES, _MOST_LANES))
-        self._vectors = min(self.lanes, self.layout.size)
+        is_tall = self.lanes * self.layout.rows > _MOST_ROWS_ON_A_CPU and jax.default_backend() == "cpu"
+        self._block, self._calls = 1 if is_tall else self.lanes, 0
+        self._vectors = min(self._block, self.layout.size)
         self._evaluate, self._expand = evaluate.for_a_loop(), expand.for_a_loop()
         # A Python float and an array of one would each get a program.
         own = jax.tree.map(self._canonical, (inputs.objective, inputs.log_units, inputs.strength))
@@ -135,12 +139,6 @@ class Energy:
     def _floats(self, values: Any) -> Any:
         return (jnp if isinstance(values, jax.Array) else np).asarray(values, self.dtype)
 
-    def _in_lanes(self, fn: Callable[[Any], Any], inputs: Any) -> Any:
-        inputs = self._floats(inputs)
-        if len(inputs) == self.lanes:
-            return self.steering.fetch(fn(inputs))
-        return self.steering.in_blocks(fn, inputs, self.lanes)
-
     def at(
         self,
         points: Any,
@@ -150,7 +148,17 @@ class Energy:
     ) -> Any:
         """The part of each point's `Evaluation` that ``read`` picks."""
         weights, well = self.whole if term is None else self._floats(term), self._floats(well)
-        return self._in_lanes(lambda own: read(self._evaluate(*self._fixed, own, weights, well)), points)
+
+        def of_block(block: Any) -> Any:
+            self._calls += 1
+            # An energy that is used again repays one copy of its numbers to the device.
+            if self._calls == 4 and self.steering is ON_HOST:
+                self._fixed = self._fixed[0], jax.device_put(self._fixed[1])
+            return read(self._evaluate(*self._fixed, block, weights, well))
+
+        if len(points) == self._block:
+            return self.steering.fetch(of_block(self._floats(points)))
+        return self.steering.in_blocks(of_block, self._floats(points), self._block)
 
     def values(self, points: Any) -> Any:
         return total(self.at(points, lambda found: found.parts))
@@ -162,7 +170,7 @@ class Energy:
         """Compile both programs in the background, side by side."""
         if self.steering is ON_HOST and not recalled(("prepared", self._fixed[0])):
             remembered(("prepared", self._fixed[0]), lambda: True)
-            points = np.zeros((self.lanes, self.layout.size), self.dtype)
+            points = np.zeros((self._block, self.layout.size), self.dtype)
             evaluate.prepare(*self._fixed, points, self.whole, self._floats(NO_WELL))
         if with_curvature:
             self._has_curvature  # noqa: B018

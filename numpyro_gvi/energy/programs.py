@@ -32,9 +32,8 @@ _RUN = 1024
 _STRAIGHT_FROM = 0.9
 #: Up to so many rows and coordinates, `expand` also gives each row's slope.
 MOST_SCORED = 20_000
-# Points are taken together only while their largest array holds no more numbers than this. Beyond the second
-# number of rows, a CPU maps fresh memory for each call, which doubles its time.
-_MOST_AT_ONCE, _MOST_ROWS_ON_A_CPU = 2**25, 2**20
+# Points are taken together only while their largest array holds no more numbers than this.
+_MOST_AT_ONCE = 2**25
 NO_WELL = (0.0, math.inf)
 
 
@@ -168,8 +167,6 @@ def _with_gradient(
 def _at_once(form: Form, count: int) -> int:
     """How many of ``count`` points fit in memory together. It divides them, as a rest is compiled anew."""
     most = np.clip(_MOST_AT_ONCE // max(form.model.widest, 1), 1, count)
-    if jax.default_backend() == "cpu" and most * form.layout.rows > _MOST_ROWS_ON_A_CPU:
-        return 1
     return max(size for size in range(1, most + 1) if count % size == 0)
 
 
