@@ -29,7 +29,7 @@ FOR_A_CHECK, FOR_A_FIT = 1e9, 1e10
 _MOST_DRAWS, MOST_NUMBERS = 8192, 2**26
 # Chains whose draws are worth less than this share start again with longer paths, so many times at most.
 _SLOW, _RETRIES = 0.06, 3
-# Chains that have not met after so many calls, or half of their budget, will not.
+# Chains that have not met after so many calls will not.
 _HOPELESS = 50_000
 _BATCHES, _MOST_WATCHED = 64, 1000
 # Steps of random sizes diverge now and then in any tail. A larger share means a region is out of reach.
@@ -66,7 +66,7 @@ def _effective_sizes(layout: Layout, points: np.ndarray) -> dict[str, float]:
 
 
 def _price(energy: Energy, frame: Frame) -> float:
-    return _CALL + energy.lanes * (energy.cost + 4 * energy.layout.size + frame.price)
+    return _CALL + energy.lanes * (energy.price + 4 * energy.layout.size + frame.price)
 
 
 def best_sampler(energy: Energy, frames: Iterable[Frame], random: np.random.Generator) -> Sampler:
@@ -131,11 +131,12 @@ def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator
         effective, taken = _effective_sizes(layout, np.stack(points)), stacked(moves)
         yield Drawn(_as_chains(np.stack(points), taken, stride, effective), effective), taken
         least, spent = min(effective.values()), sampler.calls * price
-        is_stuck = least < 2 * _BATCHES and (sampler.calls > _HOPELESS or spent > budget / 2)
+        is_stuck = least < 2 * _BATCHES and sampler.calls > _HOPELESS
         # How many times as long the chains must run: to the next goal, or until they cannot afford it.
         goals = np.minimum(_WANTED, 0.6 * most * energy.lanes)
         growth = np.max(np.minimum(goals / max(least, 1), _COSTS / spent))
-        if growth <= 1 or spent >= budget or is_stuck:
+        # Chains end early if the whole budget would not be enough.
+        if growth <= 1 or spent >= budget * min(1, least / LEAST_EFFECTIVE + 0.1) or is_stuck:
             return
         wanted = int(len(moves) * np.clip(1.1 * growth, 1.2, 2 if least < _WANTED[1] else 8))
 

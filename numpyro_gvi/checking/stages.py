@@ -216,13 +216,12 @@ def may_be_rough(problem: Problem) -> bool:
     joint = frozen_at(problem.objective.divergence).joint()
     is_kl = joint is not None and joint[1].is_kl and not request.stock_loss
     has_densities = all(loss.needs_density for loss in problem.objective.losses(layout).values())
-    is_whole = problem.stream is None and not layout.plates and not problem.stepper.program.model.plates
     is_default = request.guide is None and request.optim is None and request.checks
     return (
         is_default
         and is_kl
         and has_densities
-        and is_whole
+        and problem.is_whole
         and (layout.is_hierarchical or layout.size > FULL_RANK_LIMIT)
     )
 

@@ -27,8 +27,7 @@ def widening_stages(
         later = nested()
         is_better = np.mean((later.sequel or result).losses[-512:]) < np.mean(result.losses[-512:])
         yield (result := later if is_better else result)
-    is_whole = problem.stream is None and not layout.plates and not problem.stepper.program.model.plates
-    if not is_whole or not all(loss.needs_density for loss in result.own.losses.values()):
+    if not problem.is_whole or not all(loss.needs_density for loss in result.own.losses.values()):
         return
     guide = (result.sequel or result).own
     misfits = check.by_chains(guide, check.guide_draws(guide)[0], under_kl().chains.points)

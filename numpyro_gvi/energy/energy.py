@@ -18,6 +18,7 @@ from numpyro_gvi.foundation.steering import ON_HOST, Steering, steering_for
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.jaxprs import work
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.program import Params
 
@@ -132,6 +133,15 @@ class Energy:
     @property
     def objective(self) -> Objective:
         return self.inputs.objective
+
+    @cached_property
+    def price(self) -> float:
+        """The `cost`, with that of summing out discrete latents, which the model's own trace lacks."""
+        if not self.layout.discrete:
+            return self.cost
+        (form, leaves), point = self._fixed, np.zeros(self.layout.size, self.dtype)
+        traced = jax.make_jaxpr(form.at)(leaves, point, self.whole, self._floats(NO_WELL))
+        return max(self.cost, work(traced) / _WORK_OF_A_ROW)
 
     def _canonical(self, leaf: Any) -> Any:
         return self._floats(leaf) if isinstance(leaf, float) or leaf.dtype.kind == "f" else leaf

@@ -43,17 +43,21 @@ class Nest(NamedTuple):
         return np.reshape(ends, (2, -1)) - here
 
 
-def mirrored(half: np.ndarray) -> np.ndarray:
-    return np.stack([half, -half], 1).reshape(-1, half.shape[1])
+def even_noise(pairs: int, size: int, signs: bool = True) -> np.ndarray:
+    """Draws that are the same for every key, each followed by its mirror image.
+
+    Where there are enough, each covariance is exact. Else ``signs`` have each variance exact.
+    """
+    random = np.random.default_rng(0)
+    if size <= pairs:
+        half = np.linalg.qr(random.standard_normal((pairs, size)))[0] * np.sqrt(pairs)
+    else:
+        half = random.choice([-1.0, 1.0], (pairs, size)) if signs else random.standard_normal((pairs, size))
+    return np.stack([half, -half], 1).reshape(-1, size)
 
 
 def _noise(energy: Energy, size: int) -> np.ndarray:
-    """Signs have each variance exact. Where there are enough, so is each covariance."""
-    count = _DRAWS if energy.cost < 50_000 else energy.lanes
-    random = np.random.default_rng(0)
-    if 2 * size <= count:
-        return mirrored(np.linalg.qr(random.standard_normal((count // 2, size)))[0] * np.sqrt(count // 2))
-    return mirrored(random.choice([-1.0, 1.0], (count // 2, size)))
+    return even_noise((_DRAWS if energy.cost < 50_000 else energy.lanes) // 2, size)
 
 
 def _marginal(energy: Energy, surrogate: Surrogate, noise: np.ndarray) -> tuple[float, np.ndarray]:

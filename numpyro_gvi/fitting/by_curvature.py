@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_gvi.energy.energy import Energy, total
-from numpyro_gvi.energy.nest import Nest, mirrored, nest_about
+from numpyro_gvi.energy.nest import Nest, even_noise, nest_about
 from numpyro_gvi.fitting.checkpoint import claim
 from numpyro_gvi.fitting.initial_state import placement_of
 from numpyro_gvi.foundation.gaussians import cholesky_of_root
@@ -47,11 +47,9 @@ class Settled(NamedTuple):
 
 
 def _noise(energy: Energy, most: int) -> np.ndarray:
-    """The same for every key, with a mean of exactly 0 and a covariance of exactly 1."""
     size = energy.layout.size
     count = max(_FOR_EACH * size, min(_CHEAP / energy.cost, most), 2 * energy.lanes)
-    half = np.random.default_rng(0).standard_normal((-int(-count // (2 * energy.lanes)) * energy.lanes, size))
-    return mirrored(np.linalg.qr(half)[0] * np.sqrt(len(half)))
+    return even_noise(-int(-count // (2 * energy.lanes)) * energy.lanes, size)
 
 
 @np.errstate(all="ignore")  # A trial may lie where the energy is not finite.

@@ -8,7 +8,7 @@ import numpy as np
 
 from numpyro_gvi.checking.stages import gaussian_near
 from numpyro_gvi.energy.energy import Energy
-from numpyro_gvi.energy.nest import Nest, mirrored
+from numpyro_gvi.energy.nest import Nest, even_noise
 from numpyro_gvi.fitting.by_curvature import Settled, as_gaussian, settled
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT
 from numpyro_gvi.result.finished import Result
@@ -18,16 +18,8 @@ _DRAWS, _FOR_AN_SD = 32, 256
 _ROUNDS, _AT_REST = 6, 0.5
 
 
-def _signs(count: int, size: int) -> np.ndarray:
-    return np.random.default_rng(0).choice([-1.0, 1.0], (count, size))
-
-
 def _noise(size: int) -> np.ndarray:
-    """Each variance is exact. Where there are enough draws, so is each covariance."""
-    if size > FULL_RANK_LIMIT:
-        return mirrored(_signs(_DRAWS, size))
-    half = np.random.default_rng(0).standard_normal((max(_DRAWS, size), size))
-    return mirrored(np.linalg.qr(half)[0] * np.sqrt(len(half)))
+    return even_noise(_DRAWS if size > FULL_RANK_LIMIT else max(_DRAWS, size), size)
 
 
 @dataclass(frozen=True)
@@ -71,13 +63,15 @@ class Basin:
     @cached_property
     def sd(self) -> np.ndarray:
         is_small = self._size <= _FOR_AN_SD
-        noise = np.eye(self._size) if is_small else _signs(_FOR_AN_SD, self._size) / np.sqrt(_FOR_AN_SD)
+        noise = (
+            np.eye(self._size) if is_small else even_noise(_FOR_AN_SD, self._size)[::2] / np.sqrt(_FOR_AN_SD)
+        )
         return np.linalg.norm(np.vstack([self._offsets(noise), self._along_scales]), axis=0)
 
     @cached_property
     def draws(self) -> np.ndarray:
         """A few, in mirrored pairs."""
-        noise = mirrored(_signs(_DRAWS // 2, self._size + len(self._along_scales)))
+        noise = even_noise(_DRAWS // 2, self._size + len(self._along_scales))
         return self.mean + self._offsets(noise[:, : self._size]) + noise[:, self._size :] @ self._along_scales
 
     def distance(self, point: np.ndarray) -> float:

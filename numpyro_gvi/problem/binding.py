@@ -56,6 +56,13 @@ class Problem:
     headers: Headers
 
     @property
+    def is_whole(self) -> bool:
+        """Whether every step sees all the rows."""
+        return (
+            self.stream is None and not self.stepper.layout.plates and not self.stepper.program.model.plates
+        )
+
+    @property
     def objective(self) -> Objective:
         return self.request.objective
 

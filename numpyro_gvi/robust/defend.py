@@ -125,7 +125,7 @@ def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[s
         kept[name] = np.where(found.outliers[name], ordinary.get(name, 1.0), 1.0)
         # Under the β-loss, even a row with no weight left widens the noise a little. And one with a latent
         # of its own digs a narrow well in that latent's tail, which has no mass but slows the chains.
-        is_dropped = (found.gross(name) & (name in chosen)) | (found.surprises.leverages[name] >= 1)
+        is_dropped = (name in chosen) | (found.surprises.leverages[name] >= 1)
         log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
         kept[name] *= ~(found.outliers[name] & is_dropped & (log_weights < np.log(_IGNORED)))
     # A rule that changes no row is left out, so that such a fit compiles nothing new.

@@ -50,11 +50,6 @@ class Screened(NamedTuple):
     def has_outliers(self) -> bool:
         return any(rows.any() for rows in self.outliers.values())
 
-    def gross(self, name: str) -> np.ndarray:
-        """The outliers that are more than mild."""
-        limit = _MILD * most_by_chance(self.surprises.energy, name)
-        return self.outliers[name] & ~(self.surprises.predictive[name] < limit)
-
 
 def _outliers(energy: Energy, surprises: Rows, convicted: Rows) -> Rows:
     return {k: too_rare(chances(energy, k, own)) | convicted.get(k, False) for k, own in surprises.items()}
@@ -128,8 +123,13 @@ def _without_hidden_ones(found: Screened, convicted: Rows) -> Screened:
 
 def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     """Rows that surprise for one shared reason, as a small group's do, cost little to take in together."""
-    fit, energy = found.fit, found.surprises.energy
-    mild = {k: rows & ~found.gross(k) & ~convicted.get(k, np.False_) for k, rows in found.outliers.items()}
+    surprises, fit, energy = found.surprises, found.fit, found.surprises.energy
+    mild = {
+        name: rows
+        & (surprises.predictive[name] < _MILD * most_by_chance(energy, name))
+        & ~convicted.get(name, np.False_)
+        for name, rows in found.outliers.items()
+    }
     if sum(map(np.sum, mild.values())) < 2 or energy.cost > COSTLY:
         return found
     weights = {name: np.where(mild[name], 1.0, own) for name, own in found.weights.items()}

@@ -9,7 +9,7 @@ import scipy.special
 
 from numpyro_gvi.checking.framing import Frame, GaussianFrame, LocalFrame
 from numpyro_gvi.energy.energy import Energy
-from numpyro_gvi.energy.nest import mirrored
+from numpyro_gvi.energy.nest import even_noise
 from numpyro_gvi.fitting.by_curvature import Settled
 
 #: By site, an array with an entry for each row.
@@ -69,6 +69,16 @@ def most_by_chance(energy: Energy, name: str) -> float:
     return scipy.special.gammainccinv((_width(energy, name) + 1) / 2, _FALSE_DISCOVERIES / rows)
 
 
+def _at_the_peak(far: np.ndarray, places: np.ndarray, centre: np.ndarray, limit: float) -> np.ndarray:
+    """The surprise of going to where a row's density is highest. See `Surprises._along_lines`."""
+    best, outermost = (np.take_along_axis(far, own.argmin(0)[None], 0)[0] for own in (far, places))
+    sds = np.where(best < outermost - 1, np.take_along_axis(places, far.argmin(0)[None], 0)[0], np.inf)
+    # A peak that most lines pass is near, and may be nearer than the step that measured the places.
+    sds[np.median(far.reshape(-1, 2, len(centre)).min(1), 0) > centre + 1] = 1
+    is_low = best < np.maximum(np.median(far, 0) / _NEARER, _LOW * limit)
+    return np.where(is_low, sds**2 / 2, np.inf)
+
+
 class Surprises:
     """The rows of these robust ``sites`` of the ``energy``, under a ``fit`` of any loss."""
 
@@ -76,9 +86,7 @@ class Surprises:
         self.energy, self.sites, self.fit = energy, sites, fit
         self.frame: Frame = LocalFrame(fit.nest) if fit.nest else GaussianFrame(fit.loc, fit.root)
         pairs = max(1, int(min(_MOST_DRAWS, _BUDGET / energy.cost)) // (2 * energy.lanes)) * energy.lanes
-        half = np.random.default_rng(0).standard_normal((pairs, len(fit.loc)))
-        #: Each draw is followed by its mirror image.
-        self.noise = mirrored(np.linalg.qr(half)[0] * np.sqrt(pairs) if len(fit.loc) <= pairs else half)
+        self.noise = even_noise(pairs, len(fit.loc), signs=False)
 
     def _at(self, noise: np.ndarray) -> Rows:
         return surprises_at(self.energy, self.sites, self.frame(noise).points)
@@ -111,15 +119,10 @@ class Surprises:
             may_peak = (self.leverages[name] > ALONE) | (drawn[0] < _LOW * limit)
             if (is_narrow := (own > limit / 2) & may_peak).any():
                 far, places = (part[name][:, is_narrow] for part in self._along_lines)
-                best, outermost = (np.take_along_axis(far, k.argmin(0)[None], 0)[0] for k in (far, places))
-                is_peak = best < np.minimum(
-                    outermost - 1, np.maximum(np.median(far, 0) / _NEARER, _LOW * limit)
-                )
-                sds = np.take_along_axis(places, far.argmin(0)[None], 0)[0]
-                on_the_way = np.min(far + places**2 / 2, 0)
-                own[is_narrow] = np.fmin.reduce(
-                    [own[is_narrow], on_the_way, np.where(is_peak, sds**2 / 2, np.inf)]
-                )
+                least = _at_the_peak(far, places, self.at_centre[name][is_narrow], limit)
+                # It may pay to stop short. Without a nest the draws also vary the noise, which flatters that.
+                least = np.fmin(least, np.min(far + places**2 / 2, 0)) if self.fit.nest else least
+                own[is_narrow] = np.fmin(own[is_narrow], least)
         return found
 
     @cached_property

@@ -239,6 +239,7 @@ def test_the_critic_is_the_perturbation():
 
 
 @slow
+@pytest.mark.filterwarnings("ignore::numpyro_gvi.findings.GuideMisfit")
 def test_a_conditional_per_site_perturbation_has_the_divergence_as_its_mean():
     posterior = fit(zoo.centred, divergence=PerSite({"theta": Renyi(0.7)}))
     adversary = posterior.adversary(KEY)
