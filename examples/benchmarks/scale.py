@@ -96,6 +96,32 @@ def groups(size):
     return [took, len(kept[0].losses), peak() - held, float(mu_error), float(worst)]
 
 
+def robust_fit(count, each):
+    """A whole first fit of so many groups, with gross errors in 5% of the rows."""
+
+    def model(group, y):
+        tau, sigma = (numpyro.sample(name, dist.HalfNormal(5)) for name in ("tau", "sigma"))
+        effect = numpyro.sample(
+            "effect", dist.Normal(numpyro.sample("mu", dist.Normal(0, 10)), tau).expand([count])
+        )
+        numpyro.sample("y", dist.Normal(effect[group], sigma), obs=y)
+
+    random, group, held = np.random.default_rng(0), np.arange(count * each) % count, megabytes()
+    y = random.normal(random.normal(3, 2, count)[group]) + 30 * (random.random(len(group)) < 0.05)
+    gvi, kept = GVI(model, loss=BetaLoss("auto")), []
+    took = seconds(lambda: kept.append(gvi.fit(KEY, group, y, progress_bar=False)))
+    assert not kept[0].notes, kept[0].notes
+    return [took, peak() - held, *kept[0].summary(["tau", "sigma"])["mean"]]
+
+
+def robust_groups(size):
+    return robust_fit(size, 10)
+
+
+def robust_rows(size):
+    return robust_fit(100, size // 100)
+
+
 def repeated(count):
     (x, y), held = simulated(500, 5), []
     for shift in range(count):
@@ -131,6 +157,13 @@ if __name__ == "__main__":
         table("Groups", "Fit, s", "Steps", "Peak, MB", "Error of the mean", "Of the worst group")
         for size in (10**4, 10**5):
             measured(groups, size)
+        for title, job, sizes in (
+            ("Groups", robust_groups, (10**3, 10**4)),
+            ("Rows", robust_rows, (10**4, 10**5, 10**6)),
+        ):
+            table(title, '"auto", s', "Peak, MB", "Spread, of 2", "Noise, of 1")
+            for size in sizes:
+                measured(job, size)
         table("Latents, under Rényi", "Peak, MB")
         for size in (50_000, 500_000, 5_000_000):
             measured(latents, size)

@@ -168,3 +168,29 @@ def test_a_cluster_of_mildly_surprising_labels_never_flattens_the_slope():
         clean = fit(model, x, y, ~is_wrong).summary().loc["b[1]"]
         shifts.append(abs(found["mean"] - clean["mean"]) / clean["sd"])
     assert np.median(shifts) < 0.3 and max(shifts) < 2
+
+
+@slow
+@pytest.mark.parametrize("seed", range(3))
+def test_gross_errors_elsewhere_do_not_decide_whether_a_mild_cluster_counts(seed):
+    random = np.random.default_rng(seed)
+    code, group = random.choice([0.0, 1, 9], 6000, p=[0.66, 0.315, 0.025]), random.integers(320, size=6000)
+    y = random.normal(random.normal(1, 0.5, 320)[group] - 0.6 * (code == 1), 0.85)
+
+    def model(y):
+        effect = sample(
+            "effect",
+            dist.Normal(sample("mu", dist.Normal(0, 10)), sample("tau", dist.HalfNormal())).expand([320]),
+        )
+        sample(
+            "y",
+            dist.Normal(
+                effect[group] + sample("b", dist.Normal(0, 10)) * code, sample("sigma", dist.HalfNormal())
+            ),
+            obs=y,
+        )
+
+    clean, dirty = (
+        fit(model, own, loss=BetaLoss("auto")).summary(["b"]) for own in (y, y + 30 * (np.arange(6000) < 300))
+    )
+    assert abs(clean["mean"] - dirty["mean"]).item() < 1.5 * clean["sd"].item()
