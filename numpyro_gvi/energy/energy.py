@@ -163,7 +163,11 @@ class Energy:
             self._calls += 1
             # An energy that is used again repays one copy of its numbers to the device.
             if self._calls == 4 and self.steering is ON_HOST:
-                self._fixed = self._fixed[0], jax.device_put(self._fixed[1])
+                form, leaves = self._fixed
+                self._fixed = (
+                    form,
+                    tuple(own if isinstance(own, jax.Array) else jax.device_put(own) for own in leaves),
+                )
             return read(self._evaluate(*self._fixed, block, weights, well))
 
         if len(points) == self._block:

@@ -125,7 +125,11 @@ class Landscape:
         self.steering, self.xp = self.energy.steering, self.energy.steering.xp
         self.free = self.layout.indices(k for k in self.layout.latents if k not in held_latents(self.layout))
         self._springs = _springs(self.layout)[self.free]
-        self.energy.prepare(with_curvature=self.layout.size <= MOST_FOR_NEWTON)
+        # Each program compiles while the next is traced. A robust search begins with the log-loss.
+        ones = {name: np.ones(self.layout.observed[name].shape) for name in self.robust}
+        first = [self.energy.log_loss(ones)] if ones and not self.layout.plates and self.xp is np else []
+        for energy in (*first, self.energy):
+            energy.prepare(with_curvature=self.layout.size <= MOST_FOR_NEWTON)
         is_proper = all(latent.proper for latent in self.layout.latents.values())
         draws = RANDOM_STARTS * (is_proper and not self.robust and objective.redescends(self.layout))
         self.overview: Overview = self.steering.fetch(

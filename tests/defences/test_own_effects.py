@@ -28,7 +28,7 @@ def studies(size, y, centred):
 def summary(model, *data, **objective):
     posterior = GVI(model, **objective).fit(jax.random.key(0), *data, progress_bar=False)
     assert not posterior.notes
-    return posterior.summary(["mu", "tau"])
+    return posterior.summary(["mu", "tau"]), posterior.loss
 
 
 @pytest.mark.slow
@@ -42,9 +42,8 @@ def test_they_do_no_more_harm_than_missing_rows(model, centred, loss, rows):
         size, effect = np.exp(0.4 * random.normal(size=rows)), 2 + 0.6 * random.normal(size=rows)
         y = random.poisson(size * np.exp(effect)) if model is counts else random.normal(effect, 0.3 * size)
         y[:wrong] += 5 * np.ptp(y)
-        found, sound = (
-            summary(model, size, y, centred, loss=loss),
-            summary(model, size[wrong:], y[wrong:], centred),
-        )
+        found, chosen = summary(model, size, y, centred, loss=loss)
+        sound = summary(model, size[wrong:], y[wrong:], centred, loss=chosen)[0]
+        assert np.all(np.abs(found["mean"] - [2, 0.6]) < 3 * found["sd"])
         assert np.all(np.abs(found["mean"] - sound["mean"]) < sound["sd"])
         np.testing.assert_allclose(found["sd"], sound["sd"], rtol=0.25)
