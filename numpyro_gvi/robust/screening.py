@@ -108,8 +108,10 @@ def _without_hidden_ones(found: Screened, convicted: Rows) -> Screened:
     """A row with an effect of its own looks sound while it is in the fit. With equal effects it shows."""
     surprises, fit, energy = found.surprises, found.fit, found.surprises.energy
     layout, weights, pooled = energy.layout, dict(found.weights), fit.loc.copy()
+    if not layout.is_hierarchical:
+        return found
     alone = {name: own > ALONE for name, own in surprises.leverages.items()}
-    if not layout.is_hierarchical or not (count := sum(map(np.sum, alone.values()))):
+    if not (count := sum(map(np.sum, alone.values()))):
         return found
     for own in (layout.indices([name]) for name in layout.effects if 2 * layout.latents[name].size >= count):
         pooled[own] = np.median(pooled[own])
