@@ -17,6 +17,7 @@ from numpyro_gvi.energy.programs import stretched
 from numpyro_gvi.findings import Finding, GuideMisfit, Unconfirmed
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.numerics import draws_within
 from numpyro_gvi.guides.default import DefaultGuide, gaussian_parts
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Result
@@ -81,13 +82,7 @@ def _labels(layout: Layout, name: str) -> list[str]:
 
 
 def _count(fitted: Fitted) -> int:
-    return int(
-        np.clip(
-            2 ** int(np.log2(1 + _BUDGET / (fitted.energy.cost + 20 * fitted.layout.size))),
-            _FEWEST_DRAWS,
-            _MOST_DRAWS,
-        )
-    )
+    return draws_within(_BUDGET / (fitted.energy.cost + 20 * fitted.layout.size), _FEWEST_DRAWS, _MOST_DRAWS)
 
 
 @sized_jit(1, passes=lambda fitted, count: count / 3)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -38,6 +37,7 @@ from numpyro_gvi.findings import (
 )
 from numpyro_gvi.fitting.by_curvature import best_gaussian
 from numpyro_gvi.fitting.second_stage import nested_problem
+from numpyro_gvi.foundation.keys import host_random
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_parts
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.result.checked import Check
@@ -82,7 +82,7 @@ def _frames_for(result: Result) -> Iterable[Frame]:
 
 
 def _drawn(result: Result, rng_key: Array, budget: float, progress_bar: bool) -> Drawn:
-    random = np.random.default_rng(np.asarray(jax.random.key_data(rng_key)))
+    random = host_random(rng_key)
     return draw(best_sampler(result.own.energy, _frames_for(result), random), budget, progress_bar)
 
 
