@@ -16,17 +16,14 @@ import scipy.sparse
 
 from numpyro_gvi.energy.cholesky import SparseCholesky
 from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.hessians import convex, hessians, reach
 from numpyro_gvi.energy.partition import Pattern, narrow_root
-from numpyro_gvi.tracing.layout import SMALL_SITE, Layout
+from numpyro_gvi.tracing.layout import Layout
 
 # The draws at which the scales' effect is found, and over which a Hessian is averaged if that is cheap.
 _DRAWS, _CHEAP = 4, 3e6
-# Products are held so many at a time.
-_BLOCK = 256
 # In a small site each coordinate has a stretch of its own; in a larger one, each place on a short axis.
 _STRETCHED_ALONE, _SHORT_AXIS = 64, 8
-# The share of the whole precision that steadies a term while it is made convex, and the largest core that is.
-_STEADYING, _LARGEST_CONVEX = 1e-3, 400
 # A location shifts a gradient alike at every draw, so the draws' mean counts only this much in the fit of
 # powers.
 _OF_THE_MEAN = 0.03
@@ -135,78 +132,12 @@ def _stretch_groups(layout: Layout, rest: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate(labels)[rest], return_inverse=True)[1]
 
 
-def _reach(energy: Energy, term: np.ndarray, rest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which of the rest a term may read, and which of those it links to no others but a few parents."""
-    layout, sites = energy.layout, [name for name, weight in zip(energy.sites, term, strict=True) if weight]
-    if not set(sites) <= set(layout.latents):
-        return np.ones(len(rest), bool), np.zeros(len(rest), bool)
-    latents = layout.latents
-    parents = set().union(*(latents[name].parents for name in sites))
-    is_small = all(latents[name].size <= SMALL_SITE for name in parents)
-    apart = [name for name in sites if is_small and latents[name].is_elementwise and name not in parents]
-    return np.isin(rest, layout.indices({*sites, *parents})), np.isin(rest, layout.indices(apart))
-
-
-def _hessian(
-    energy: Energy, pattern: Pattern, term: np.ndarray, points: np.ndarray, units: np.ndarray
-) -> Any:
-    """The mean at these points, from a product for each colour and for each dense coordinate."""
-    rest, locals_, unit = pattern.rest, len(pattern.colours), units[pattern.rest]
-    is_read, is_apart = _reach(energy, term, rest)
-    is_dense = is_read & ~is_apart & (np.arange(len(rest)) >= locals_)
-    colours = np.where(is_apart, 0, np.append(1 + pattern.colours, np.zeros(len(rest) - locals_, int)))
-    count = colours[is_read].max(initial=0) + 1
-    probes, blocks = np.where(is_dense, count + np.cumsum(is_dense) - 1, np.where(is_read, colours, -1)), []
-    for first in range(0, count + is_dense.sum(), _BLOCK):
-        vectors = np.zeros((min(_BLOCK, count + is_dense.sum() - first), len(units)), energy.dtype)
-        own = (probes >= first) & (probes < first + _BLOCK)
-        vectors[probes[own] - first, rest[own]] = unit[own]
-        products = sum(energy.expansion(point, vectors, term).products for point in points)
-        blocks.append(products[:, rest] * (unit / len(points)).astype(energy.dtype))  # type: ignore[index]
-    found = np.vstack(blocks)
-    rows, columns = pattern.graph.nonzero()
-    is_linked = (is_read & ~is_apart)[rows] & (is_read & ~is_apart)[columns]
-    rows, columns = (np.append(own[is_linked], np.flatnonzero(is_apart)) for own in (rows, columns))
-    probed, others = np.nonzero(found[count:])
-    # A dense coordinate's links to the others are seen from one side only.
-    halves = np.append(
-        found[probes[columns], rows] / 2, found[count + probed, others] / (1 + is_dense[others])
-    )
-    rows, columns = np.append(rows, np.flatnonzero(is_dense)[probed]), np.append(columns, others)
-    both = np.tile(halves.astype(float), 2), (np.append(rows, columns), np.append(columns, rows))
-    return scipy.sparse.csr_array(both, (len(rest), len(rest)))
-
-
-def _convex(hessian: Any, counts: list[int]) -> Any:
-    """The Hessian without the locals that it pushes away, and with no negative curvature left in the core.
-
-    Any sum of such terms is a precision. The units make the whole Hessian's diagonal about 1.
-    """
-    size, locals_ = hessian.shape[0], sum(counts)
-    if (is_pushed := (hessian.diagonal() < 0) & (np.arange(size) < locals_)).any():
-        kept = scipy.sparse.diags_array(1.0 - is_pushed)
-        hessian = (kept @ hessian @ kept).tocsr()
-    if not 0 < size - locals_ <= _LARGEST_CONVEX:
-        return hessian
-    columns = hessian[:, locals_:].toarray()
-    left = columns[locals_:]
-    if columns[:locals_].any():
-        own = hessian[:locals_, :locals_] + scipy.sparse.eye_array(locals_) * _STEADYING
-        border = SparseCholesky(own.tocsr(), counts).whiten(columns[:locals_])
-        left = left - border.T @ border
-    values, vectors = np.linalg.eigh(left)
-    if values[0] > -1e-6 * np.abs(values).max() - 1e-30:
-        return hessian
-    raised = (vectors * (np.abs(values) - values)) @ vectors.T
-    return (hessian + scipy.sparse.block_diag([scipy.sparse.csr_array((locals_, locals_)), raised])).tocsr()
-
-
 def _effect_of_scales(
     energy: Energy, pattern: Pattern, term: np.ndarray, points: np.ndarray, units: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A term's powers, its stretches and its tilt."""
     (scales, rest), groups = pattern[:2], _stretch_groups(energy.layout, pattern.rest)
-    read = np.unique(groups[_reach(energy, term, rest)[0]])
+    read = np.unique(groups[reach(energy, term, rest)[0]])
     members, unit, found = groups == read[:, None], units[rest], []
     for point in points:
         vectors = np.zeros((len(scales) + len(members), len(point)))
@@ -245,16 +176,17 @@ def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndar
         np.zeros((len(rest), len(scales))),
     )
     terms: list[Term] = []
-    for term in _terms_of(energy, scales):
-        is_first, term = not terms, term * (1 - pattern.narrow)
-        gradient = energy.gradients(points, term + is_first * pattern.narrow).mean(0, float)[rest] * unit
-        hessian = _hessian(energy, pattern, term, at, units)
-        if not (np.isfinite(gradient).all() and np.isfinite(hessian.data).all()):
+    weights = [term * (1 - pattern.narrow) for term in _terms_of(energy, scales)]
+    if (measured := hessians(energy, pattern, weights, at, units)) is None:
+        return None
+    for term, hessian in zip(weights, measured, strict=True):
+        gradient = energy.gradients(points, term + (not terms) * pattern.narrow).mean(0, float)[rest] * unit
+        if not np.isfinite(gradient).all():
             return None
         powers, stretches, own = (
             _effect_of_scales(energy, pattern, term, points[:_DRAWS], units) if terms else (*still, 0)
         )
-        terms.append(Term(gradient, _convex(hessian, pattern.counts).tocoo(), powers, stretches))
+        terms.append(Term(gradient, convex(hessian, pattern.counts).tocoo(), powers, stretches))
         tilt += own
     if not np.isfinite(tilt).all():
         return None
