@@ -7,11 +7,12 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import scipy.signal
 from numpyro.contrib.control_flow import scan
 
 from numpyro_gvi import BetaLoss, GammaLoss, Posterior
-from numpyro_gvi.robust.feedback import _replaced
-from tests.models import KEY, fit
+from numpyro_gvi.robust.stand_ins import _replaced
+from tests.models import KEY, fit, quiet_fit
 
 LOSS, SPIKES = GammaLoss(0.3), np.arange(10, 300, 20)
 
@@ -98,6 +99,40 @@ def test_spikes_that_feed_the_next_row_do_no_harm(model, args):
     assert 1 < sd / np.sqrt((1 - LEAST_SQUARES**2) / 300) < 1.4
     np.testing.assert_array_equal(np.flatnonzero(posterior.observation_weights()["y"] < 0.1), SPIKES - 1)
     assert "its own prediction stands in" in str(posterior)
+
+
+def three_lags(y):
+    a, sigma = numpyro.sample("a", dist.Normal().expand([3])), numpyro.sample("sigma", dist.HalfNormal(2))
+    numpyro.sample("y", dist.Normal(a[0] * y[2:-1] + a[1] * y[1:-2] + a[2] * y[:-3], sigma), obs=y[3:])
+
+
+def smooth_series(seed, share, size):
+    """The clean series, and errors in random places: so some are neighbours, and some are first values."""
+    random = np.random.default_rng(seed)
+    clean = scipy.signal.lfilter([1], [1, -1.5, 0.9, -0.3], random.normal(size=200))
+    return clean, size * random.choice([-1, 1], 200) * (random.random(200) < share)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_many_spikes_do_not_hold_later_lags_at_zero(seed):
+    clean, errors = smooth_series(seed, 0.1, 20)
+    lags = np.column_stack([clean[2:-1], clean[1:-2], clean[:-3]])
+    posterior = fit(three_lags, clean + errors, loss=BetaLoss("auto"))
+    draws, sd = posterior.sample(KEY, 2000)["a"], np.sqrt(np.linalg.inv(lags.T @ lags).diagonal())
+    assert not posterior.notes and np.all(draws.std(0) > 0.8 * sd)
+    assert np.all(np.abs(draws.mean(0) - np.linalg.lstsq(lags, clean[3:])[0]) < 2 * draws.std(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_spikes_that_most_rows_read_are_noted_and_correcting_some_is_enough(seed):
+    clean, errors = smooth_series(seed, 0.35, 30)
+    notes = quiet_fit(three_lags, clean + errors, loss=BetaLoss("auto")).notes
+    assert any(note.code == "OutliersFeedBack" and "Correct the readings" in note for note in notes)
+    posterior = fit(three_lags, clean + errors * (np.arange(200) % 4 == 0), loss=BetaLoss("auto"))
+    draws = np.asarray(posterior.sample(KEY, 2000)["a"])
+    assert not posterior.notes and np.all(np.abs(draws.mean(0) - [1.5, -0.9, 0.3]) < 3 * draws.std(0))
 
 
 def test_reports_on_a_mended_series_show_the_readings_as_they_came(tmp_path):

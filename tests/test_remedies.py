@@ -265,3 +265,34 @@ def test_too_few_draws():
     with pytest.warns(findings.Unreliable, match="Raise num_samples"):
         GVI(location).exact(KEY, NOISE, num_samples=20)
     is_sound(GVI(location).exact(KEY, NOISE, num_samples=1000), mu=0)
+
+
+def test_a_power_in_doubt():
+    x, y = np.append(X[:65], X[:35] + 20), np.append(2 * X[:65], np.full(35, 18)) + 0.2 * NOISE[:100]
+    doubted = quiet_fit(regression, design(x), y, loss=BetaLoss("auto"))
+    earns(findings.PowerInDoubt, ["GammaLoss(1)"], doubted)
+    is_sound(fit(regression, design(x), y, loss=GammaLoss(1)), b=[0, 2])
+
+
+def test_a_weight_that_cannot_calibrate_every_interval():
+    def model(group, y, varies):
+        b = numpyro.sample("b", dist.Normal(0, 10).expand([8]))
+        log_sd = numpyro.sample("log_sd", dist.Normal(0, 3).expand([1 + varies]))
+        numpyro.sample("y", dist.Normal(b[group], jnp.exp(log_sd[(group == 0) * int(varies)])), obs=y)
+
+    group = np.arange(200) % 8
+    data, loss = (group, np.where(group == 0, 10, 1) * NOISE), LogLoss("calibrated")
+    earns(findings.CalibrationInDoubt, ["a spread that varies"], quiet_fit(model, *data, False, loss=loss))
+    is_sound(fit(model, *data, True, loss=loss), b=0)
+
+
+def test_a_loss_with_no_lower_bound():
+    def model(y, prior):
+        theta = numpyro.sample("theta", dist.Normal(0, 1).expand(y.shape))
+        numpyro.sample("y", dist.Normal(theta, numpyro.sample("sigma", prior())), obs=y)
+
+    call = partial(GVI(model).exact, KEY, NOISE[:3], method="smc", progress_bar=False)
+    with pytest.warns(findings.Finding) as caught:
+        doubted = call(partial(dist.LogNormal, 0, 0.3))
+    assert caught and earns(findings.UnboundedLoss, ["keeps away from 0"], doubted)
+    is_sound(call(partial(dist.Uniform, 0.5, 2)), theta=0)

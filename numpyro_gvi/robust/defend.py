@@ -127,6 +127,7 @@ def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[s
         # of its own digs a narrow well in that latent's tail, which has no mass but slows the chains.
         is_dropped = (name in chosen) | (found.surprises.leverages[name] >= 1)
         log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
+        kept[name] *= ~found.barred.get(name, np.False_)
         kept[name] *= ~(found.outliers[name] & is_dropped & (log_weights < np.log(_IGNORED)))
     # A rule that changes no row is left out, so that such a fit compiles nothing new.
     dtype = found.fit.energy.dtype

@@ -6,264 +6,89 @@ rows best. That is the reading itself if they follow it, as after a real shock. 
 (2009), Robust estimation for ARMA models.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from numpyro_gvi.energy.energy import Energy
-from numpyro_gvi.errors import attempt
 from numpyro_gvi.findings import Finding, OutliersFeedBack
-from numpyro_gvi.foundation.compiling import sized_jit
-from numpyro_gvi.foundation.keys import fixed_key
-from numpyro_gvi.foundation.sharding import gathered, on_device
+from numpyro_gvi.fitting.by_curvature import Settled
 from numpyro_gvi.problem.binding import Problem
-from numpyro_gvi.result.levels import along
-from numpyro_gvi.robust.screening import Screened, screened
-from numpyro_gvi.robust.surprise import Rows, most_by_chance, surprises_at
-from numpyro_gvi.tracing.arguments import Data, as_array, is_foreign
+from numpyro_gvi.robust.screening import Screened, outliers_at, plain_fit, screened
+from numpyro_gvi.robust.stand_ins import Mending, Omitting, row_scores
+from numpyro_gvi.robust.surprise import Rows, Surprises, surprises_at
 from numpyro_gvi.tracing.contamination import sound as as_written
-from numpyro_gvi.tracing.data_checks import observed_values, rows_text
-from numpyro_gvi.tracing.in_turn import names_in_turn, skipping
+from numpyro_gvi.tracing.data_checks import rows_text
+from numpyro_gvi.tracing.in_turn import names_in_turn
 from numpyro_gvi.tracing.mended import MendedModel
-from numpyro_gvi.tracing.model import BoundModel, bind_model
-from numpyro_gvi.tracing.program import Params, Program
-from numpyro_gvi.tracing.wrappers import over_event, typical_value
+from numpyro_gvi.tracing.program import Program
 
-_MOST_ROUNDS = 4
-# In sds from the prediction: the stand-ins that are tried. The last entry stands for the reading itself.
-_TRIED = np.array([0.0, -1, 1, -2, 2, 2.5])
+_MOST_ROUNDS, _PASSES = 4, 6
+# The first fit keeps at least this share of the rows. Outliers cannot be told apart beyond the second.
+_UNTOUCHED, _MOST_WRONG = 1 / 3, 1 / 3
+# A row with more leverage than this is left out of that fit.
+_DECISIVE = 0.2
 # In nats: a surprise that changes by less has only been rounded.
 _ROUNDING = 1e-3
 # In nats: the stand-ins explain the rows this much worse only if the values did drive them.
 _WORSE = 3.0
-# A copy of the data holds at least this share of the values. A large covariate holds a few by chance.
-_COPIED, _LONGEST_RUN = 0.25, 12
-# At most this share of a copy are initial values. More are another column of the same array.
-_INITIAL = 0.05
-
-
-class _Readings(NamedTuple):
-    """A site's values, and for each the number in the arguments that it is computed from."""
-
-    values: np.ndarray
-    sources: np.ndarray
-
-    def source_of(self, values: np.ndarray) -> np.ndarray:
-        known, places = np.unique(self.values, return_index=True)
-        return values if self.sources is self.values else np.interp(values, known, self.sources.flat[places])
-
-
-@sized_jit(0, passes=1)
-def _predicted(model: BoundModel, data: Data, params: Params, point: Array) -> dict[str, tuple[Array, Array]]:
-    """Each row's typical value, and the sd of a Normal that is as dense there."""
-    run, found = (
-        model.run(data, params, jnp.asarray(fixed_key()), unconstrained=model.layout.unpack(point)),
-        {},
-    )
-    for name, site in ((k, own) for k, own in run.observations.items() if not own.is_factor):
-        typical, law = replace(site, value=typical_value(site.distribution)), site.distribution
-        sd = jnp.exp(-typical.log_prob() / math.prod(law.event_shape)) / math.sqrt(2 * math.pi)
-        found[name] = typical.value, over_event(sd, law.event_dim)
-    return found
-
-
-def _array(leaf: Any) -> np.ndarray | None:
-    leaf = gathered(leaf)
-    array = np.asarray(as_array(leaf)) if is_foreign(leaf) or isinstance(leaf, jax.Array) else leaf
-    is_numeric = isinstance(array, np.ndarray) and array.ndim and array.size and array.dtype.kind in "iuf"
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False) if is_numeric else None
-
-
-def _readings(values: np.ndarray, leaves: tuple[Any, ...]) -> _Readings:
-    """Where the model takes logs or another scale itself, the source is the array with the same ranks."""
-    arrays = [own for own in map(_array, leaves) if own is not None and own.size >= values.size]
-    if values.ndim == 1 and not any(np.isin(values[:64], own).all() for own in arrays):
-        order = np.argsort(values)
-        for tail in (own[-len(values) :] for own in arrays if own.ndim == 1):
-            if np.all(np.diff(tail[order]) >= 0) and np.ptp(tail):
-                return _Readings(values, tail)
-    return _Readings(values, values)
-
-
-def _beside(array: np.ndarray, shift: int) -> np.ndarray:
-    """Each element with its neighbour along the longest axis, as one number."""
-    return array + 1j * np.roll(array, shift, np.argmax(array.shape))
-
-
-def _follows(array: np.ndarray, sources: np.ndarray) -> bool:
-    """Whether the array repeats runs of the values that are too long for chance, where single ones recur."""
-    if len(np.unique(sources)) > sources.size / 2:
-        return True
-    random = np.random.default_rng(0)
-    series = array, sources, random.permutation(sources.ravel()).reshape(sources.shape)
-    runs = [own.astype(float) for own in series]
-    for shift in range(1, _LONGEST_RUN):
-        factor = random.random()
-        runs = [
-            run + factor * np.roll(own, shift, np.argmax(own.shape))
-            for run, own in zip(runs, series, strict=True)
-        ]
-        shared, by_chance = np.isin(
-            np.stack(runs[1:]).reshape(2, -1)[:, :: 1 + sources.size // 4096], runs[0]
-        ).mean(1)
-        if by_chance < _COPIED / 4:
-            break
-    return shared >= _COPIED
-
-
-def _replaced(leaf: Any, sources: np.ndarray, wrong: np.ndarray, stand_ins: np.ndarray) -> Any:
-    """Lagged copies hold the same values. One that a sound row has too is known by its neighbours."""
-    if (array := _array(leaf)) is None or not (here := np.isin(array, sources[wrong])).any():
-        return leaf
-    is_tied = np.isin(array, sources[~wrong])
-    for shift in (1, -1) if (here & is_tied).any() else ():
-        here &= ~is_tied | np.isin(_beside(array, shift), _beside(sources, shift)[wrong])
-    if np.isin(sources[wrong], array[here]).mean() < _COPIED or not _follows(array, sources):
-        return leaf
-    # A group's code may equal a wrong count, but it is far commoner than any copy of that is.
-    if here.sum() > wrong.sum() * (array.size // max(array.shape)):
-        return leaf
-    keys, mended = _beside(sources, 1)[wrong], array.copy()
-    order = np.argsort(keys)
-    exact, first = (
-        np.searchsorted(keys[order], own) for own in (_beside(array, 1)[here], array[here] - 1e30j)
-    )
-    mended[here] = stand_ins[wrong][order][np.where(np.isin(_beside(array, 1)[here], keys), exact, first)]
-    # A series' first values are no row's, and have no prediction. They are wrong if they are as far out.
-    low, high = np.min(sources[~wrong]), np.max(sources[~wrong])
-    is_wild = (np.abs(mended - (low + high) / 2) > high - low) & ~np.isin(array, sources)
-    mended = _held_over(mended, is_wild) if is_wild.mean() < _INITIAL else mended
-    if np.array_equal(mended, array, equal_nan=True):
-        return leaf
-    return 0 * leaf + mended if is_foreign(leaf) else mended
-
-
-def _held_over(array: np.ndarray, wrong: np.ndarray) -> np.ndarray:
-    """Each wrong value gives way to the last sound one along the longest axis, or to the first."""
-    axis = int(np.argmax(array.shape))
-    places = along(np.arange(array.shape[axis]), axis, array.ndim)
-    last = np.maximum.accumulate(np.where(wrong, -1, places), axis)
-    return np.take_along_axis(array, np.where(last < 0, np.argmin(wrong, axis, keepdims=True), last), axis)
-
-
-class _Mending:
-    def __init__(self, first: Screened) -> None:
-        self.energy, self.sites = first.surprises.energy, first.surprises.sites
-        self.model, self.data = self.energy.model, self.energy.inputs.data
-        values, leaves = observed_values(self.model, self.data), (*self.data, *self.model.template.leaves)
-        self.readings = {
-            name: _readings(values[name], leaves)
-            for name, rows in first.outliers.items()
-            if values[name].shape[: rows.ndim] == rows.shape and rows.any()
-        }
-        self.names = list(self.readings)
-
-    def _by_value(self, name: str, rows: np.ndarray) -> np.ndarray:
-        values = self.readings[name].values
-        return np.broadcast_to(over_event(rows, values.ndim - rows.ndim), values.shape)
-
-    def roughly(self, wrong: Rows) -> Energy | None:
-        held = {k: _held_over(own.sources, self._by_value(k, wrong[k])) for k, own in self.readings.items()}
-        return self.with_stand_ins(wrong, held)
-
-    def again(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Energy | None:
-        return self.with_stand_ins(wrong, self.best_stand_ins(energy, wrong, loc))
-
-    def with_stand_ins(self, wrong: Rows, stand_ins: Rows) -> Energy | None:
-        """The energy on mended arguments, whose rules put the readings back in their own rows."""
-        leaves = given = (*self.data, *self.model.template.leaves)
-        for name, own in self.readings.items():
-            rows = self._by_value(name, wrong[name])
-            leaves = tuple(_replaced(leaf, own.sources, rows, stand_ins[name]) for leaf in leaves)
-        data, static, model = leaves[: len(self.data)], leaves[len(self.data) :], self.model
-        if all(new is old for new, old in zip(leaves, given, strict=True)):
-            return None
-        if any(new is not old for new, old in zip(static, model.template.leaves, strict=True)):
-            bound = attempt(lambda: BoundModel(model.fn, replace(model.template, leaves=static), data))
-            if isinstance(bound, Exception) or bound.layout.rows != model.layout.rows:
-                return None
-            model = bound
-        now, inputs = observed_values(model, data), self.energy.inputs
-        rules = inputs.objective.rules
-        blur = {k: own.values - now[k].astype(float) for k, own in self.readings.items()}
-        objective = inputs.objective.with_rules(blur=rules.blur | blur)
-        return Energy(model, inputs._replace(objective=objective, data=on_device(data)), self.energy.steering)
-
-    def best_stand_ins(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Rows:
-        predicted = jax.device_get(_predicted(energy.model, *energy.inputs[1:3], loc.astype(energy.dtype)))
-        # Where the model computes with NumPy, each trial is another program.
-        offsets = _TRIED if energy.model is self.model else _TRIED[[0, -1]]
-        trials, scores = list[Rows](), []
-        for offset in offsets[:-1]:
-            trials.append({})
-            for name, own in self.readings.items():
-                sound, (mean, sd) = own.values[~self._by_value(name, wrong[name])], predicted[name]
-                values = np.clip(mean + offset * sd, sound.min(), sound.max())
-                trials[-1][name] = own.source_of(np.broadcast_to(values, own.values.shape))
-            scores.append(_scores(self.with_stand_ins(wrong, trials[-1]) or self.energy, self.sites, loc))
-        trials.append({name: own.sources for name, own in self.readings.items()})
-        scores.append(_scores(self.energy, self.sites, loc))
-        found = {}
-        for name, rows in wrong.items():
-            gains = _until_the_next(np.stack([own[name] - scores[0][name] for own in scores]), rows)
-            best = np.argmax(gains - along(offsets**2 / 2, 0, gains.ndim), 0)
-            found[name] = np.choose(self._by_value(name, best), [own[name] for own in trials])
-        return found
-
-
-class _Omitting:
-    """A multivariate Normal needs no stand-ins: its law without the wrong values is known."""
-
-    def __init__(self, energy: Energy, names: list[str]) -> None:
-        self.energy, self.names = energy, names
-
-    def roughly(self, wrong: Rows) -> Energy:
-        given, inputs = self.energy.model, self.energy.inputs
-        skipped = {name: rows.astype(self.energy.dtype) for name, rows in wrong.items()}
-        model, data = bind_model(skipping(given.fn), (skipped, *given.template.fill(inputs.data)), {})
-        return Energy(model, inputs._replace(data=on_device(data)), self.energy.steering)
-
-    def again(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Energy:
-        return self.roughly(wrong)
-
-
-def _until_the_next(changes: np.ndarray, wrong: np.ndarray) -> np.ndarray:
-    """For each wrong row, the sum of the later rows' changes, the next wrong one's included."""
-    felt = np.abs(changes[-1])
-    axis = int(np.argmax([np.sum(felt * np.roll(wrong, 1, axis)) for axis in range(wrong.ndim)]))
-    places = np.arange(wrong.size).reshape(wrong.shape)
-    owners = np.maximum.accumulate(np.where(wrong, places, -1), axis)
-    owners = np.where(along(np.arange(wrong.shape[axis]), axis, wrong.ndim) > 0, np.roll(owners, 1, axis), -1)
-    counts = owners >= 0
-    return np.reshape(
-        [np.bincount(owners[counts], own[counts], wrong.size) for own in changes], changes.shape
-    )
-
-
-def _scores(energy: Energy, sites: list[str], loc: np.ndarray) -> Rows:
-    """Each row's log-density, but no lower than that of a typical row which is just an outlier."""
-    densities = energy.at(loc[None], lambda all_: {name: all_.rows[name].log_densities for name in sites})
-    found = {}
-    for name, surprises in surprises_at(energy, sites, loc[None]).items():
-        limit, own = most_by_chance(energy, name), densities[name][0].astype(float)
-        least = np.nanmedian(own + surprises[0]) - limit
-        found[name] = np.nan_to_num(np.where(surprises[0] > limit, least, own))
-    return found
 
 
 def _total(found: Screened) -> float:
-    return sum(map(np.sum, _scores(found.surprises.energy, found.surprises.sites, found.fit.loc).values()))
+    return sum(map(np.sum, row_scores(found.surprises.energy, found.surprises.sites, found.fit.loc).values()))
 
 
-def _feeds_back(given: Energy, mended: Energy, sites: list[str], loc: np.ndarray) -> bool:
-    before, after = (surprises_at(own, sites, loc[None]) for own in (given, mended))
-    return not all(np.allclose(before[k], after[k], _ROUNDING, _ROUNDING, equal_nan=True) for k in sites)
+def _felt(first: Screened, mended: Energy) -> Rows:
+    """How far the stand-ins change each row's surprise, near the fit."""
+    surprises = first.surprises
+    points = surprises.frame(surprises.noise[: surprises.energy.lanes]).points
+    before, after = (surprises_at(own, surprises.sites, points) for own in (surprises.energy, mended))
+    return {
+        k: np.nan_to_num(np.max(np.abs(before[k] - after[k]) / (1 + np.abs(after[k])), 0)) for k in before
+    }
+
+
+def _without_their_readers(first: Screened, mended: Energy, felt: Rows) -> Settled:
+    """The fit to the rows that feel the outliers least, and of which none decides much.
+
+    One wrong value that is still read can hold a lag's coefficient at 0, and then looks sound.
+    """
+    weights = {
+        name: own * (felt[name] <= max(_ROUNDING, np.quantile(felt[name], _UNTOUCHED)))
+        for name, own in first.weights.items()
+    }
+    fit = first.fit
+    for _ in range(_MOST_ROUNDS):
+        fit = plain_fit(mended.log_loss(weights), fit.loc, fit.root) or fit
+        leverages = Surprises(mended, list(weights), fit).leverages
+        decisive = {
+            name: (own > 0) & (leverages[name] > max(_DECISIVE, 4 * np.median(leverages[name])))
+            for name, own in weights.items()
+        }
+        if not any(rows.any() for rows in decisive.values()):
+            break
+        weights = {name: own * ~decisive[name] for name, own in weights.items()}
+    return fit
+
+
+def _filtered(
+    mending: Mending | Omitting, energy: Energy, wrong: Rows, loc: np.ndarray
+) -> tuple[Energy | None, Rows]:
+    """Stand-ins under one fit, and the rows that keep changing sides, as in a thick run of outliers."""
+    seen = [wrong]
+    for _ in range(_PASSES):
+        if (later := mending.again(energy, seen[-1], loc)) is None:
+            return None, {}
+        energy = later
+        seen.append(outliers_at(energy, list(wrong), loc))
+        if _are_same(*seen[-2:]):
+            return energy, {}
+    return energy, {name: np.ptp([1 * own[name] for own in seen[_PASSES // 2 :]], 0) > 0 for name in wrong}
+
+
+def _are_same(first: Rows, second: Rows) -> bool:
+    return all(np.array_equal(own, second[name]) for name, own in first.items())
 
 
 def without_feedback(first: Screened) -> Screened:
@@ -276,31 +101,36 @@ def without_feedback(first: Screened) -> Screened:
         for name in names_in_turn(as_written(given.model.fn))
         if first.outliers.get(name, np.False_).any()
     ]
-    mending = _Omitting(given, joint) if joint else _Mending(first)
-    wrong, found = {name: first.outliers[name] for name in mending.names}, first
+    mending = Omitting(given, joint) if joint else Mending(first)
+    wrong = {name: first.outliers[name] for name in mending.names}
     energy = mending.roughly(wrong) if wrong else None
-    if energy is None or not _feeds_back(given, energy, sites, first.fit.loc):
+    if energy is None or max(map(np.max, (felt := _felt(first, energy)).values())) < _ROUNDING:
         return first
-    for place in range(_MOST_ROUNDS):
-        if energy is None or (later := screened(energy, sites, found.fit.loc, found.fit.root, {})) is None:
-            break
-        found, last, wrong = later, wrong, {name: later.outliers[name] for name in wrong}
-        if (place or joint) and all(np.array_equal(wrong[name], last[name]) for name in wrong):
-            break
-        if (energy := mending.again(energy, wrong, found.fit.loc)) is None:
+    fit = first.fit if joint else _without_their_readers(first, energy, felt)
+    rounds, barred = list[Screened](), {name: np.zeros_like(own) for name, own in wrong.items()}
+    while len(rounds) < _MOST_ROUNDS:
+        energy, wavering = _filtered(mending, energy, wrong, fit.loc)
+        if energy is None:
             return first
-    else:
-        found = found._replace(findings=tuple(_unsettled(wrong, last)))
-    return found if _total(found) > _total(first) - _WORSE else first
+        barred = {name: own | wavering.get(name, False) for name, own in barred.items()}
+        if (later := screened(energy, sites, fit.loc, fit.root, {}, barred=barred)) is None:
+            break
+        fit, last, wrong = later.fit, wrong, {name: later.outliers[name] for name in wrong}
+        rounds.append(later._replace(barred=barred, findings=() if joint else tuple(_too_many(wrong))))
+        if (len(rounds) > 1 or joint) and _are_same(wrong, last):
+            break
+    # Neighbouring stand-ins are chosen at once, so a round can also lose.
+    best = max(rounds, key=_total, default=first)
+    return best if _total(best) > _total(first) - _WORSE else first
 
 
-def _unsettled(wrong: Rows, before: Rows) -> Iterator[Finding]:
+def _too_many(wrong: Rows) -> Iterator[Finding]:
     for name, rows in wrong.items():
-        if (changing := rows != before[name]).sum() > 2 + rows.sum() / 4:
+        if rows.mean() > _MOST_WRONG:
             yield OutliersFeedBack(
-                f"Outliers of {name!r} enter the predictions of later rows, and the fit could not settle "
-                f"whether {rows_text(changing, None)} are such outliers or follow one. Correct the readings "
-                "that you know to be wrong, and fit again."
+                f"Outliers of {name!r} enter the predictions of later rows, and are too many to tell "
+                f"which of {rows_text(rows, None)} are such outliers and which follow one. Correct the "
+                "readings that you know to be wrong, and fit again."
             )
 
 

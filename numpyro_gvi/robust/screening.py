@@ -41,6 +41,8 @@ class Screened(NamedTuple):
     #: In the sound fit: 0 for an outlier, and 1 for all but a few others.
     weights: Rows
     findings: tuple[Finding, ...] = ()
+    #: Outliers that get no weight, however well they fit.
+    barred: Rows = {}  # noqa: RUF012
 
     @property
     def fit(self) -> Settled:
@@ -55,13 +57,17 @@ def _outliers(energy: Energy, surprises: Rows, convicted: Rows) -> Rows:
     return {k: too_rare(chances(energy, k, own)) | convicted.get(k, False) for k, own in surprises.items()}
 
 
+def outliers_at(energy: Energy, sites: list[str], loc: np.ndarray) -> Rows:
+    return _outliers(energy, {k: own[0] for k, own in surprises_at(energy, sites, loc[None]).items()}, {})
+
+
 def _convicted(chances: np.ndarray) -> np.ndarray:
     """The more of the suspects are surely wrong, the less surprise makes another one likely so."""
     sure = too_rare(chances)
     return sure | (chances < sure.sum() / max(np.sum(~np.isnan(chances)), 1) / 2)
 
 
-def _fitted(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | None:
+def plain_fit(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | None:
     """A Gaussian that begins far from some rows widens the noise for good, so the mode is found first."""
     if plain.layout.is_hierarchical or root.ndim == 1:
         return settled(plain, loc, root)
@@ -86,7 +92,7 @@ def _iterated(
     found = None
     for _ in range(_ROUNDS_IF_COSTLY if energy.cost > COSTLY else _MOST_ROUNDS):
         plain = energy.log_loss(weights)
-        if (fit := _fitted(plain, *start) or (by_steps and by_steps(plain))) is None:
+        if (fit := plain_fit(plain, *start) or (by_steps and by_steps(plain))) is None:
             break
         surprises, before, start = Surprises(energy, list(weights), fit), weights, (fit.loc, fit.root)
         outliers, weights = _outliers(energy, surprises.predictive, convicted), {}
@@ -135,7 +141,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     if sum(map(np.sum, mild.values())) < 2 or energy.cost > COSTLY:
         return found
     weights = {name: np.where(mild[name], 1.0, own) for name, own in found.weights.items()}
-    wider = _fitted(energy.log_loss(weights), fit.loc, fit.root)
+    wider = plain_fit(energy.log_loss(weights), fit.loc, fit.root)
     if wider is None or (wider.nest is None) != (fit.nest is None):
         return found
     cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength
@@ -152,7 +158,13 @@ def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
 
 
 def screened(
-    energy: Energy, sites: list[str], loc: np.ndarray, root: np.ndarray, suspects: Rows, by_steps: Any = None
+    energy: Energy,
+    sites: list[str],
+    loc: np.ndarray,
+    root: np.ndarray,
+    suspects: Rows,
+    by_steps: Any = None,
+    barred: Rows | None = None,
 ) -> Screened | None:
     """From a robust start; None if no fit is found. ``suspects`` are also tested among themselves, once.
 
@@ -162,7 +174,7 @@ def screened(
     # Such rows surprise only mildly. If a few came back, they would pull the fit towards the rest.
     convicted = {
         k: _convicted(np.where(own, chances(energy, k, first[k]), np.nan)) for k, own in suspects.items()
-    }
+    } | (barred or {})
     weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
     found = _iterated(energy, weights, (loc, root), convicted, by_steps)
     return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted)
