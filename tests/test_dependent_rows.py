@@ -50,6 +50,10 @@ def in_logs(y):
     sliced(jnp.log(y))
 
 
+def in_changes(y, xp):
+    sliced(xp.diff(y))
+
+
 def scanned(y):
     rho, sigma = latents()
     scan(
@@ -88,6 +92,9 @@ DIRTY = spiked(CLEAN)
                 (on_numpy, (DIRTY,)),
                 (in_logs, (np.exp(DIRTY),)),
                 (scanned, (jnp.asarray(DIRTY),)),
+                (in_changes, (np.cumsum(np.r_[0, DIRTY]), jnp)),
+                (in_changes, (np.cumsum(np.r_[0, DIRTY]), np)),
+                (lambda: sliced(DIRTY), ()),
             ]
         ),
     ],
@@ -133,6 +140,14 @@ def test_spikes_that_most_rows_read_are_noted_and_correcting_some_is_enough(seed
     posterior = fit(three_lags, clean + errors * (np.arange(200) % 4 == 0), loss=BetaLoss("auto"))
     draws = np.asarray(posterior.sample(KEY, 2000)["a"])
     assert not posterior.notes and np.all(np.abs(draws.mean(0) - [1.5, -0.9, 0.3]) < 3 * draws.std(0))
+
+
+@pytest.mark.slow
+def test_a_series_that_the_model_derives_is_reported_and_saved(tmp_path):
+    posterior = fit(lambda y: sliced(jnp.diff(y)), np.cumsum(np.r_[0, DIRTY]), loss=LOSS)
+    np.testing.assert_allclose(posterior.rows()["value"], DIRTY[1:], atol=1e-3)
+    posterior.save(tmp_path / "fit.gvi")
+    pd.testing.assert_frame_equal(Posterior.load(tmp_path / "fit.gvi").summary(), posterior.summary())
 
 
 def test_reports_on_a_mended_series_show_the_readings_as_they_came(tmp_path):
@@ -183,12 +198,14 @@ def garch(y):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
-def test_a_garch_model_is_unharmed(seed):
+@pytest.mark.parametrize("pairs", [0, 3])
+def test_a_garch_model_is_unharmed(seed, pairs):
     y, variance = np.random.default_rng(seed).normal(size=300), 3.0
     for t in range(300):
         y[t] *= np.sqrt(variance)
         variance = 1 + 0.4 * y[t] ** 2 + 0.3 * variance
-    clean, dirty = (fit(garch, own, loss=LOSS) for own in (y, spiked(y, 50)))
+    seconds = 50 * np.isin(np.arange(300), SPIKES[:pairs] + 1)
+    clean, dirty = (fit(garch, own, loss=LOSS) for own in (y, spiked(y, 50) + seconds))
     shifts = (dirty.summary()["mean"] - clean.summary()["mean"]) / clean.summary()["sd"]
     assert not dirty.notes and shifts.abs().max() < 1
 

@@ -214,6 +214,7 @@ def _given_up(result: Result, robust: list[str]) -> Iterator[Finding]:
     for name in sites:
         limit, mean = most_by_chance(fitted.energy, name), surprises.mean[name]
         is_explained = surprises.predictive[name] < np.minimum(limit, _EXPLAINED * (mean - limit))
+        is_explained &= np.asarray(fitted.objective.rules.ordinary.get(name, 1.0)) > 0
         if (rows := result.rows[name].discounted & is_explained).any():
             yield VaguePrior(
                 f"The fit ignores {result.rows_text(name, rows)} of {name!r}, though no other rows "

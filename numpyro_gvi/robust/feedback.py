@@ -16,7 +16,7 @@ from numpyro_gvi.findings import Finding, OutliersFeedBack
 from numpyro_gvi.fitting.by_curvature import Settled
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.robust.screening import Screened, outliers_at, plain_fit, screened
-from numpyro_gvi.robust.stand_ins import Mending, Omitting, row_scores
+from numpyro_gvi.robust.stand_ins import Mending, Omitting, row_scores, until_the_next
 from numpyro_gvi.robust.surprise import Rows, Surprises, surprises_at
 from numpyro_gvi.tracing.contamination import sound as as_written
 from numpyro_gvi.tracing.data_checks import rows_text
@@ -33,6 +33,8 @@ _DECISIVE = 0.2
 _ROUNDING = 1e-3
 # In nats: the stand-ins explain the rows this much worse only if the values did drive them.
 _WORSE = 3.0
+# In nats: what the later rows must gain from a reading, for it to be a real shock.
+_OF_A_SHOCK = 3.0
 
 
 def _total(found: Screened) -> float:
@@ -87,6 +89,27 @@ def _filtered(
     return energy, {name: np.ptp([1 * own[name] for own in seen[_PASSES // 2 :]], 0) > 0 for name in wrong}
 
 
+def _with_real_shocks(
+    mending: Mending | Omitting, energy: Energy, wrong: Rows, loc: np.ndarray
+) -> tuple[Energy | None, Rows]:
+    """As `_filtered`. A second wrong value makes the first look like a shock, so shocks are doubted."""
+    mending.unfollowed = {}
+    following, wavering = _filtered(mending, energy, wrong, loc)
+    if following is None or not any(rows.any() for rows in mending.followed.values()):
+        return following, wavering
+    shocks, mending.unfollowed = dict(mending.followed), dict.fromkeys(wrong, np.array(True))
+    if (ignoring := _filtered(mending, energy, wrong, loc)[0]) is None:
+        return following, wavering
+    before, after = (row_scores(own, list(wrong), loc) for own in (following, ignoring))
+    mending.unfollowed = {
+        name: rows & (until_the_next((after[name] - before[name])[None], rows)[0] > -_OF_A_SHOCK)
+        for name, rows in shocks.items()
+    }
+    if not any(rows.any() for rows in mending.unfollowed.values()):
+        return following, wavering
+    return _filtered(mending, energy, wrong, loc)
+
+
 def _are_same(first: Rows, second: Rows) -> bool:
     return all(np.array_equal(own, second[name]) for name, own in first.items())
 
@@ -109,7 +132,7 @@ def without_feedback(first: Screened) -> Screened:
     fit = first.fit if joint else _without_their_readers(first, energy, felt)
     rounds, barred = list[Screened](), {name: np.zeros_like(own) for name, own in wrong.items()}
     while len(rounds) < _MOST_ROUNDS:
-        energy, wavering = _filtered(mending, energy, wrong, fit.loc)
+        energy, wavering = _with_real_shocks(mending, energy, wrong, fit.loc)
         if energy is None:
             return first
         barred = {name: own | wavering.get(name, False) for name, own in barred.items()}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from numpyro_gvi.tracing.arguments import Data, as_array, is_foreign
 from numpyro_gvi.tracing.data_checks import observed_values
 from numpyro_gvi.tracing.in_turn import skipping
 from numpyro_gvi.tracing.model import BoundModel, bind_model
+from numpyro_gvi.tracing.opened import opened
 from numpyro_gvi.tracing.program import Params
 from numpyro_gvi.tracing.wrappers import over_event, typical_value
 
@@ -30,17 +31,6 @@ _TRIED = np.array([0.0, -1, 1, -2, 2, 2.5])
 _COPIED, _LONGEST_RUN = 0.25, 12
 # At most this share of a copy are initial values. More are another column of the same array.
 _INITIAL = 0.05
-
-
-class _Readings(NamedTuple):
-    """A site's values, and for each the number in the arguments that it is computed from."""
-
-    values: np.ndarray
-    sources: np.ndarray
-
-    def source_of(self, values: np.ndarray) -> np.ndarray:
-        known, places = np.unique(self.values, return_index=True)
-        return values if self.sources is self.values else np.interp(values, known, self.sources.flat[places])
 
 
 @sized_jit(0, passes=1)
@@ -62,17 +52,6 @@ def _array(leaf: Any) -> np.ndarray | None:
     array = np.asarray(as_array(leaf)) if is_foreign(leaf) or isinstance(leaf, jax.Array) else leaf
     is_numeric = isinstance(array, np.ndarray) and array.ndim and array.size and array.dtype.kind in "iuf"
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False) if is_numeric else None
-
-
-def _readings(values: np.ndarray, leaves: tuple[Any, ...]) -> _Readings:
-    """Where the model takes logs or another scale itself, the source is the array with the same ranks."""
-    arrays = [own for own in map(_array, leaves) if own is not None and own.size >= values.size]
-    if values.ndim == 1 and not any(np.isin(values[:64], own).all() for own in arrays):
-        order = np.argsort(values)
-        for tail in (own[-len(values) :] for own in arrays if own.ndim == 1):
-            if np.all(np.diff(tail[order]) >= 0) and np.ptp(tail):
-                return _Readings(values, tail)
-    return _Readings(values, values)
 
 
 def _beside(array: np.ndarray, shift: int) -> np.ndarray:
@@ -140,20 +119,31 @@ class Mending:
     def __init__(self, first: Screened) -> None:
         self.energy, self.sites = first.surprises.energy, first.surprises.sites
         self.model, self.data = self.energy.model, self.energy.inputs.data
-        values, leaves = observed_values(self.model, self.data), (*self.data, *self.model.template.leaves)
-        self.readings = {
-            name: _readings(values[name], leaves)
-            for name, rows in first.outliers.items()
-            if values[name].shape[: rows.ndim] == rows.shape and rows.any()
-        }
-        self.names = list(self.readings)
+        values = observed_values(self.model, self.data)
+        self.names = [
+            k
+            for k, rows in first.outliers.items()
+            if values[k].shape[: rows.ndim] == rows.shape and rows.any()
+        ]
+        arrays = [own for own in map(_array, (*self.data, *self.model.template.leaves)) if own is not None]
+        if derived := [
+            k for k in self.names if not any(np.isin(values[k].flat[:64], own).all() for own in arrays)
+        ]:
+            self.model, self.data = opened(self.model, self.data, derived, _COPIED)
+            self.energy = Energy(
+                self.model, self.energy.inputs._replace(data=on_device(self.data)), self.energy.steering
+            )
+            values = observed_values(self.model, self.data)
+        self.readings = {name: values[name] for name in self.names}
+        #: The rows whose stand-in is the reading itself, and those whose stand-in may not be.
+        self.followed, self.unfollowed = Rows(), Rows()
 
     def _by_value(self, name: str, rows: np.ndarray) -> np.ndarray:
-        values = self.readings[name].values
+        values = self.readings[name]
         return np.broadcast_to(over_event(rows, values.ndim - rows.ndim), values.shape)
 
     def roughly(self, wrong: Rows) -> Energy | None:
-        held = {k: _held_over(own.sources, self._by_value(k, wrong[k])) for k, own in self.readings.items()}
+        held = {k: _held_over(own, self._by_value(k, wrong[k])) for k, own in self.readings.items()}
         return self.with_stand_ins(wrong, held)
 
     def again(self, energy: Energy, wrong: Rows, loc: np.ndarray) -> Energy | None:
@@ -164,7 +154,7 @@ class Mending:
         leaves = given = (*self.data, *self.model.template.leaves)
         for name, own in self.readings.items():
             rows = self._by_value(name, wrong[name])
-            leaves = tuple(_replaced(leaf, own.sources, rows, stand_ins[name]) for leaf in leaves)
+            leaves = tuple(_replaced(leaf, own, rows, stand_ins[name]) for leaf in leaves)
         data, static, model = leaves[: len(self.data)], leaves[len(self.data) :], self.model
         if all(new is old for new, old in zip(leaves, given, strict=True)):
             return None
@@ -175,7 +165,7 @@ class Mending:
             model = bound
         now, inputs = observed_values(model, data), self.energy.inputs
         rules = inputs.objective.rules
-        blur = {k: own.values - now[k].astype(float) for k, own in self.readings.items()}
+        blur = {k: own - now[k].astype(float) for k, own in self.readings.items()}
         objective = inputs.objective.with_rules(blur=rules.blur | blur)
         return Energy(model, inputs._replace(objective=objective, data=on_device(data)), self.energy.steering)
 
@@ -187,16 +177,18 @@ class Mending:
         for offset in offsets[:-1]:
             trials.append({})
             for name, own in self.readings.items():
-                sound, (mean, sd) = own.values[~self._by_value(name, wrong[name])], predicted[name]
+                sound, (mean, sd) = own[~self._by_value(name, wrong[name])], predicted[name]
                 values = np.clip(mean + offset * sd, sound.min(), sound.max())
-                trials[-1][name] = own.source_of(np.broadcast_to(values, own.values.shape))
+                trials[-1][name] = np.broadcast_to(values, own.shape)
             scores.append(row_scores(self.with_stand_ins(wrong, trials[-1]) or self.energy, self.sites, loc))
-        trials.append({name: own.sources for name, own in self.readings.items()})
+        trials.append(self.readings)
         scores.append(row_scores(self.energy, self.sites, loc))
         found = {}
         for name, rows in wrong.items():
-            gains = _until_the_next(np.stack([own[name] - scores[0][name] for own in scores]), rows)
+            gains = until_the_next(np.stack([own[name] - scores[0][name] for own in scores]), rows)
+            gains[-1] -= np.where(self.unfollowed.get(name, False), np.inf, 0)
             best = np.argmax(gains - along(offsets**2 / 2, 0, gains.ndim), 0)
+            self.followed[name] = rows & (best == len(offsets) - 1)
             found[name] = np.choose(self._by_value(name, best), [own[name] for own in trials])
         return found
 
@@ -206,6 +198,7 @@ class Omitting:
 
     def __init__(self, energy: Energy, names: list[str]) -> None:
         self.energy, self.names = energy, names
+        self.followed, self.unfollowed = Rows(), Rows()
 
     def roughly(self, wrong: Rows) -> Energy:
         given, inputs = self.energy.model, self.energy.inputs
@@ -217,7 +210,7 @@ class Omitting:
         return self.roughly(wrong)
 
 
-def _until_the_next(changes: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+def until_the_next(changes: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     """For each wrong row, the sum of the later rows' changes, the next wrong one's included."""
     felt = np.abs(changes[-1])
     axis = int(np.argmax([np.sum(felt * np.roll(wrong, 1, axis)) for axis in range(wrong.ndim)]))

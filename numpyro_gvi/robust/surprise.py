@@ -71,8 +71,14 @@ def most_by_chance(energy: Energy, name: str) -> float:
 
 def _at_the_peak(far: np.ndarray, places: np.ndarray, centre: np.ndarray, limit: float) -> np.ndarray:
     """The surprise of going to where a row's density is highest. See `Surprises._along_lines`."""
-    best, outermost = (np.take_along_axis(far, own.argmin(0)[None], 0)[0] for own in (far, places))
-    sds = np.where(best < outermost - 1, np.take_along_axis(places, far.argmin(0)[None], 0)[0], np.inf)
+    order = places.argsort(0)
+    ranked, columns = np.take_along_axis(far, order, 0), np.arange(len(centre))
+    best, at = ranked.min(0), ranked.argmin(0)
+    # Where the latents also move the noise, one draw may be low by luck. About a peak its neighbours are too.
+    beside = np.maximum(*(ranked[np.clip(at + side, 0, len(far) - 1), columns] for side in (-1, 1)))
+    sds = np.where(
+        (best < ranked[0] - 1) & (beside <= ranked[0]), places[order[at, columns], columns], np.inf
+    )
     # A peak that most lines pass is near, and may be nearer than the step that measured the places.
     sds[np.median(far.reshape(-1, 2, len(centre)).min(1), 0) > centre + 1] = 1
     is_low = best < np.maximum(np.median(far, 0) / _NEARER, _LOW * limit)

@@ -83,14 +83,20 @@ class Frozen:
         self._blank = {name: np.zeros(latent.shape, dtype) for name, latent in layout.latents.items()}
         with exact_products():
             traced = jax.make_jaxpr(computed)(data, fixed_key(), self._blank)
-        self._compute = jaxpr_as_fun(with_own_constants(traced))
+        self.traced = with_own_constants(traced)
+        self.compute = jaxpr_as_fun(self.traced)
+
+    def value_of(self, name: str, results: list[Any]) -> Any:
+        """A site's value, from the results of the trace."""
+        value = self._sites[name]["value"]
+        return results[value.place] if isinstance(value, _Hole) else value
 
     def _at(self, data: Data, key: Array, values: dict[str, Array]) -> Sites:
         given = {
             name: jnp.asarray(values.get(name, blank), blank.dtype) for name, blank in self._blank.items()
         }
         key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else typed(key)
-        arrays = self._compute(*map(jnp.asarray, data), key, *jax.tree.leaves(given))
+        arrays = self.compute(*map(jnp.asarray, data), key, *jax.tree.leaves(given))
         return _mapped(self._sites, lambda own: arrays[own.place] if isinstance(own, _Hole) else own)
 
     def sites(

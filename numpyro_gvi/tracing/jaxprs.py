@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 # A guess at those of a loop whose length is not known, such as an ODE's solver.
 _TURNS = 30
@@ -148,6 +148,25 @@ def as_function(equation: Any) -> Callable[..., list[Any]]:
     frame = jax.make_jaxpr(lambda *inputs: [0] * len(equation.outvars))(*input_shapes(equation))
     alone = equation.replace(invars=frame.jaxpr.invars)
     return jaxpr_as_fun(_changed(frame, eqns=[alone], outvars=alone.outvars))
+
+
+def evaluated(traced: Any, inputs: list[Any], given: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
+    """Each variable that the first inputs decide, by its id, and the results, or None for the others.
+
+    The ``given`` variables take other values.
+    """
+    jaxpr = _open(traced)
+    known = dict(zip(map(id, jaxpr.invars), inputs, strict=False))
+    known |= dict(zip(map(id, jaxpr.constvars), traced.consts, strict=True)) | given
+
+    def read(variable: Any) -> Any:
+        return known.get(id(variable), variable.val if isinstance(variable, Literal) else None)
+
+    for equation in jaxpr.eqns:
+        if all(own is not None for own in map(read, equation.invars)):
+            made = as_function(equation)(*map(read, equation.invars))
+            known |= dict(zip(map(id, equation.outvars), made, strict=True)) | given
+    return known, [*map(read, jaxpr.outvars)]
 
 
 def rewritten(jaxpr: Any, substitute: Callable[[Any], Callable[..., Any] | None]) -> Any:
