@@ -144,10 +144,13 @@ def test_spikes_that_most_rows_read_are_noted_and_correcting_some_is_enough(seed
 
 @pytest.mark.slow
 def test_a_series_that_the_model_derives_is_reported_and_saved(tmp_path):
-    posterior = fit(lambda y: sliced(jnp.diff(y)), np.cumsum(np.r_[0, DIRTY]), loss=LOSS)
+    def model(y):
+        sliced(jnp.diff(y))
+
+    posterior = fit(model, np.cumsum(np.r_[0, DIRTY]), loss=LOSS)
     np.testing.assert_allclose(posterior.rows()["value"], DIRTY[1:], atol=1e-3)
     posterior.save(tmp_path / "fit.gvi")
-    pd.testing.assert_frame_equal(Posterior.load(tmp_path / "fit.gvi").summary(), posterior.summary())
+    pd.testing.assert_frame_equal(Posterior.load(tmp_path / "fit.gvi", model).summary(), posterior.summary())
 
 
 def test_reports_on_a_mended_series_show_the_readings_as_they_came(tmp_path):

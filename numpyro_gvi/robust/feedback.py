@@ -93,7 +93,7 @@ def _with_real_shocks(
     mending: Mending | Omitting, energy: Energy, wrong: Rows, loc: np.ndarray
 ) -> tuple[Energy | None, Rows]:
     """As `_filtered`. A second wrong value makes the first look like a shock, so shocks are doubted."""
-    mending.unfollowed = {}
+    mending.followed, mending.unfollowed = {}, {}
     following, wavering = _filtered(mending, energy, wrong, loc)
     if following is None or not any(rows.any() for rows in mending.followed.values()):
         return following, wavering

@@ -135,7 +135,7 @@ class Mending:
             )
             values = observed_values(self.model, self.data)
         self.readings = {name: values[name] for name in self.names}
-        #: The rows whose stand-in is the reading itself, and those whose stand-in may not be.
+        #: The rows whose stand-in has been the reading itself, and those whose stand-in may not be.
         self.followed, self.unfollowed = Rows(), Rows()
 
     def _by_value(self, name: str, rows: np.ndarray) -> np.ndarray:
@@ -188,7 +188,7 @@ class Mending:
             gains = until_the_next(np.stack([own[name] - scores[0][name] for own in scores]), rows)
             gains[-1] -= np.where(self.unfollowed.get(name, False), np.inf, 0)
             best = np.argmax(gains - along(offsets**2 / 2, 0, gains.ndim), 0)
-            self.followed[name] = rows & (best == len(offsets) - 1)
+            self.followed[name] = self.followed.get(name, False) | rows & (best == len(offsets) - 1)
             found[name] = np.choose(self._by_value(name, best), [own[name] for own in trials])
         return found
 
