@@ -10,15 +10,18 @@ from jax import Array
 
 from numpyro_gvi.findings import DecisiveRows, Finding
 from numpyro_gvi.fitting.landscape import robust_sites
-from numpyro_gvi.fitting.leverage import remoteness
+from numpyro_gvi.fitting.leverage import FOREIGN, UNUSUAL, remoteness
 from numpyro_gvi.fitting.search import Survey
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.robust.probing import Spread, rows_at
+from numpyro_gvi.robust.surprise import Rows
 
 # In robust sds: no skewed covariate reaches so far, and a code for a missing value does.
 _WILD = 100.0
+# Rows stand apart if they are so many times as far out as all others, and are under this share of the rows.
+_GAP, _FEW = 2.0, 0.2
 # Rows decide an estimate if they give this share of its precision. With `_ALONE`, it is ten times as narrow.
 _DECISIVE, _ALONE = 0.6, 0.99
 # Coordinates times rows, up to which every coordinate is tried.
@@ -42,6 +45,32 @@ def rows_disagree(survey: Survey) -> bool:
     """
     freedom = float(survey.freedom)
     return bool(survey.strain > freedom + 2 * math.sqrt(freedom) + 1)
+
+
+def _beyond_a_gap(remote: np.ndarray) -> np.ndarray:
+    ranked = np.sort(remote, None)[math.ceil((1 - _FEW) * remote.size) :]
+    gaps = np.flatnonzero(ranked[1:] > _GAP * np.maximum(ranked[:-1], FOREIGN))
+    return remote > (ranked[gaps[0]] if len(gaps) else np.inf)
+
+
+def by_covariates(fitted: Fitted, survey: Survey, sites: list[str]) -> tuple[Rows, Rows]:
+    """The weight that each row keeps if it is an outlier, and the rows that the others alone must judge.
+
+    Those may have pulled the fit onto themselves. A label is never very improbable, so a slightly unusual one
+    can. Of other rows only those beyond a gap are doubted: real covariates are skewed, and real lines bend.
+    """
+    observed, remote, disagree = fitted.layout.observed, survey.remote, rows_disagree(survey)
+    # The search may have seen only a sample of the rows.
+    if any(remote[name].shape != observed[name].shape for name in sites):
+        if not disagree and not any(_beyond_a_gap(remote[name]).any() for name in sites):
+            return {}, {}
+        remote = remote_rows(fitted)
+    apart = {name: _beyond_a_gap(remote[name]) for name in sites}
+    unusual = {k: remote[k] > UNUSUAL if observed[k].is_discrete else own for k, own in apart.items()}
+    return (
+        {name: 1.0 - rows for name, rows in unusual.items() if rows.any()},
+        {name: rows for name, rows in (unusual if disagree else apart).items() if rows.any()},
+    )
 
 
 class Decisive(NamedTuple):

@@ -11,7 +11,6 @@ from numpyro_gvi.fitting.by_curvature import Settled
 from numpyro_gvi.fitting.dispersal import component_count
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature, to_search
 from numpyro_gvi.fitting.landscape import robust_sites
-from numpyro_gvi.fitting.leverage import UNUSUAL
 from numpyro_gvi.fitting.search import Start, rescored
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
@@ -28,7 +27,7 @@ from numpyro_gvi.robust.automatic_power import (
     power_scale,
 )
 from numpyro_gvi.robust.breakdown import better_fit, breakdown
-from numpyro_gvi.robust.covariates import remote_rows, rows_disagree, wild_rows
+from numpyro_gvi.robust.covariates import by_covariates, rows_disagree, wild_rows
 from numpyro_gvi.robust.feedback import mended_problem, without_feedback
 from numpyro_gvi.robust.probing import Spread, can_probe
 from numpyro_gvi.robust.rescue import blur_for, exact_fit, from_the_plain_fit
@@ -84,17 +83,13 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     layout, survey = fitted.layout, start and start.survey
     if (spread := Spread.of(start.loc, start.root) if start else Spread.of_guide(fitted)) is None:
         return None, {}
-    loc, ordinary, suspects = spread.loc, {}, {}
-    if survey and (counted := [name for name in sites if layout.observed[name].is_discrete]):
-        # The search may have seen only a sample of the rows.
-        is_whole = all(survey.remote[name].shape == layout.observed[name].shape for name in counted)
-        remote = survey.remote if is_whole else remote_rows(fitted) if rows_disagree(survey) else {}
-        ordinary = {name: 1.0 * (remote[name] <= UNUSUAL) for name in counted if remote}
+    loc, ordinary, suspects = spread.loc, Rows(), Rows()
+    if survey:
+        ordinary, suspects = by_covariates(fitted, survey, sites)
     if survey and chooses and (rival := better_fit(survey, spread, layout)) is not None:
-        loc = survey.points[rival]
+        loc, suspects = survey.points[rival], {}
     elif survey and rows_disagree(survey):
-        # A label is never very improbable, so rows that pulled the fit onto themselves would look sound.
-        loc, suspects = survey.guarded, {name: own < 1 for name, own in ordinary.items()}
+        loc = survey.guarded
     objective, losses = fitted.objective.with_rules(offsets={}), fitted.losses
     fixed = {
         id(losses[k]): losses[k].replace(weighting="auto") for k in sites if losses[k].weighting == "fixed"

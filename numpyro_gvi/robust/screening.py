@@ -157,6 +157,19 @@ def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     return _iterated(energy, weights, (wider.loc, wider.root), convicted, None) or found
 
 
+def _judged_by_the_rest(
+    energy: Energy, first: Rows, suspects: Rows, loc: np.ndarray, root: np.ndarray
+) -> Rows:
+    """Suspects may surprise only mildly. If a few came back, they would pull the fit towards the others."""
+    if not suspects:
+        return {}
+    rest = {k: 1.0 - (rows | suspects.get(k, False)) for k, rows in _outliers(energy, first, {}).items()}
+    if (fit := plain_fit(energy.log_loss(rest), loc, root)) is None:
+        return {}
+    found = Surprises(energy, list(first), fit).predictive
+    return {k: _convicted(np.where(own, chances(energy, k, found[k]), np.nan)) for k, own in suspects.items()}
+
+
 def screened(
     energy: Energy,
     sites: list[str],
@@ -171,10 +184,7 @@ def screened(
     ``by_steps`` fits an energy where curvature cannot.
     """
     first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
-    # Such rows surprise only mildly. If a few came back, they would pull the fit towards the rest.
-    convicted = {
-        k: _convicted(np.where(own, chances(energy, k, first[k]), np.nan)) for k, own in suspects.items()
-    } | (barred or {})
+    convicted = _judged_by_the_rest(energy, first, suspects, loc, root) | (barred or {})
     weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
     found = _iterated(energy, weights, (loc, root), convicted, by_steps)
     return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted)

@@ -194,3 +194,36 @@ def test_gross_errors_elsewhere_do_not_decide_whether_a_mild_cluster_counts(seed
         fit(model, own, loss=BetaLoss("auto")).summary(["b"]) for own in (y, y + 30 * (np.arange(6000) < 300))
     )
     assert abs(clean["mean"] - dirty["mean"]).item() < 1.5 * clean["sd"].item()
+
+
+def mistyped(seed, rows, slope, share, size):
+    """Errors in a covariate whose slope is too weak to make their rows gross outliers. And the sound rows."""
+    random = np.random.default_rng(seed)
+    x = random.normal(size=rows)
+    y, is_sound = 1 + slope * x + random.normal(size=rows), np.arange(rows) >= share * rows
+    return x + size * random.choice([-1, 1], rows) * ~is_sound, y, is_sound
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in range(1, 5))])
+@pytest.mark.parametrize(("share", "size"), [(0.05, 20), pytest.param(0.15, 60, marks=slow)])
+def test_wrong_covariates_do_not_hold_a_weak_slope_at_zero(seed, share, size):
+    x, y, is_sound = mistyped(seed, 400, 0.5, share, size)
+    posterior = fit(regression, design(x), y, loss=BetaLoss("auto"))
+    slopes, sd = posterior.sample(KEY, 2000)["b"][:, 1], 1 / np.sqrt(is_sound.sum())
+    assert not posterior.notes and abs(slopes.mean() - np.polyfit(x[is_sound], y[is_sound], 1)[0]) < 1.5 * sd
+    assert 0.85 < slopes.std() / sd < 1.4
+
+
+@slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_skewed_covariate_keeps_its_rows_though_the_line_is_bent(seed):
+    random = np.random.default_rng(seed)
+    x = np.exp(random.normal(size=2000))
+    assert (
+        len(
+            discounted(
+                fit(regression, design(x), 0.3 * np.log(x) + random.normal(size=2000), loss=BetaLoss("auto"))
+            )
+        )
+        < 5
+    )
