@@ -55,11 +55,9 @@ class SparseCholesky:
         return columns if axes is None else columns - axes @ (self._shrinkage * (axes.T @ columns))
 
     def _by_core(self, columns: np.ndarray, transposed: bool) -> np.ndarray:
-        return (
-            scipy.linalg.lapack.dtrtrs(self._core, columns, lower=True, trans=transposed)[0]
-            if len(columns)
-            else columns
-        )
+        # LAPACK's dtrtrs wakes all its threads for the smallest system, and they then hold up XLA's.
+        solve = scipy.linalg.blas.dtrsm
+        return solve(1.0, self._core, columns, lower=True, trans_a=transposed) if columns.size else columns
 
     def whiten(self, slopes: np.ndarray) -> np.ndarray:
         """``L⁻¹ slopes``."""

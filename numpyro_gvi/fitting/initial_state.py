@@ -14,7 +14,7 @@ from numpyro_gvi.divergences.schedule import LAST_STEP, frozen_at, settling_step
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.fitting import dispersal
-from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
+from numpyro_gvi.fitting.landscape import Landscape, has_free_latents, prepare
 from numpyro_gvi.fitting.search import Start, find_start
 from numpyro_gvi.foundation.archive import Leaves
 from numpyro_gvi.foundation.compiling import sized_jit
@@ -44,9 +44,13 @@ def begin(problem: Problem, is_searched: bool = False) -> tuple[Problem, Reached
         return problem, request.init_state
     start = request.start if is_searched else None
     if goes_by_curvature(problem):
-        start = start or find_start(to_search(stepper.program, objective, data, {})[0], is_rough=True)
+        energy = Energy.of(stepper.program.model.whole, objective, data, {})
+        if start is None:
+            landscape = to_search(stepper.program, objective, data, {})[0]
+            # The programs for all the rows compile while a sample of them is searched.
+            prepare(energy, landscape.robust, with_curvature=False)
+            start = find_start(landscape, is_rough=True)
         if np.isfinite(start.loc).all() and np.isfinite(start.root).all():
-            energy = Energy.of(stepper.program.model.whole, objective, data, {})
             energy = energy.following(start.loc, start.loc[None])[0] if energy.inputs.log_units else energy
             return problem.changed(start=start), placement_of(energy, start.loc, start.root)
     search = request.start if is_searched else _searches(problem)

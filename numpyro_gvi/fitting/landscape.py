@@ -114,6 +114,14 @@ def _overview(model: BoundModel, robust: tuple[str, ...], draws: int, data: Data
     )
 
 
+def prepare(energy: Energy, robust: list[str], *, with_curvature: bool) -> None:
+    """Each program compiles while the next is traced. A robust fit begins with the log-loss."""
+    layout = energy.layout
+    if robust and not layout.plates and energy.steering.xp is np:
+        energy.log_loss({k: np.ones(layout.observed[k].shape) for k in robust}).prepare(with_curvature)
+    energy.prepare(with_curvature)
+
+
 class Landscape:
     """The energies of one model and data set, as functions of the coordinates that are free."""
 
@@ -125,11 +133,7 @@ class Landscape:
         self.steering, self.xp = self.energy.steering, self.energy.steering.xp
         self.free = self.layout.indices(k for k in self.layout.latents if k not in held_latents(self.layout))
         self._springs = _springs(self.layout)[self.free]
-        # Each program compiles while the next is traced. A robust search begins with the log-loss.
-        ones = {name: np.ones(self.layout.observed[name].shape) for name in self.robust}
-        first = [self.energy.log_loss(ones)] if ones and not self.layout.plates and self.xp is np else []
-        for energy in (*first, self.energy):
-            energy.prepare(with_curvature=self.layout.size <= MOST_FOR_NEWTON)
+        prepare(self.energy, self.robust, with_curvature=self.layout.size <= MOST_FOR_NEWTON)
         is_proper = all(latent.proper for latent in self.layout.latents.values())
         draws = RANDOM_STARTS * (is_proper and not self.robust and objective.redescends(self.layout))
         self.overview: Overview = self.steering.fetch(

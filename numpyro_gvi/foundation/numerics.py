@@ -42,6 +42,15 @@ def _divided_by_one(x: Array) -> Array:
 _divided_by_one.defjvps(lambda tangent, *_: tangent)
 
 
+@jax.custom_jvp
+def moving_like(value: Array, twin: Array) -> Array:
+    """``value`` with the derivatives of ``twin``, whose own value then need not be computed."""
+    return value
+
+
+moving_like.defjvp(lambda primals, tangents: (moving_like(*primals), tangents[1]))
+
+
 def safe_sqrt(square: Any) -> Array:
     """A square root that is 0, with a finite gradient, at 0 and below."""
     return jnp.where(square <= 0, 0.0, jnp.sqrt(jnp.where(square <= 0, 1.0, square)))

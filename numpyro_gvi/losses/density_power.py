@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.foundation.numerics import box_cox, log_mean_exp, stored
+from numpyro_gvi.foundation.numerics import box_cox, log_mean_exp, moving_like, stored
 from numpyro_gvi.foundation.pytree import number
 from numpyro_gvi.losses.integrals import log_power_integral, power_integral_route
 from numpyro_gvi.losses.integrals.sampling import DRAWS, SAMPLING
@@ -123,7 +123,7 @@ class DensityPowerLoss(Loss):
         log_density = stored(jax.lax.stop_gradient(observation.log_prob()))
         log_relative = jax.lax.stop_gradient(jnp.where(power == 0, 0.0, power * log_density) - log_integral)
         far = log_relative < _LOG_NEGLIGIBLE
-        log_density = jnp.where(far, -jnp.inf, _moving_like(log_density, observation.only(~far).log_prob()))
+        log_density = jnp.where(far, -jnp.inf, moving_like(log_density, observation.only(~far).log_prob()))
         shift = log_unit / jnp.where(power == 0, 1.0, power)
         values = self._combine(log_density - shift, log_integral, log_unit) - shift
         row_units = jnp.broadcast_to(
@@ -152,15 +152,6 @@ def _offsets(own: Array, log_typicality: Array) -> Array:
     """A smaller unit raises a row's weight, which must not happen to one that the model cannot explain."""
     raised = jnp.maximum(own, -_MOST_RAISED) * jax.nn.sigmoid(log_typicality + _INEXPLICABLE)
     return jnp.nan_to_num(jnp.where(own < 0, raised, own), posinf=0.0)
-
-
-@jax.custom_jvp
-def _moving_like(value: Array, twin: Array) -> Array:
-    """``value`` with the derivatives of ``twin``, whose own value then need not be computed."""
-    return value
-
-
-_moving_like.defjvp(lambda primals, tangents: (_moving_like(*primals), tangents[1]))
 
 
 def _checked_power(power: Any, name: str) -> Any:

@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.foundation.numerics import moving_like
 from numpyro_gvi.foundation.pytree import Node
 from numpyro_gvi.losses.loss import Loss, RowLosses
 from numpyro_gvi.tracing.layout import Observed
@@ -69,7 +71,10 @@ class RowRules(Node):
         if name in self.trusted:
             # Calibration raises a robust loss's weight towards the log-loss's, which is right as it is.
             share = own(self.trusted).astype(values.dtype)
-            plain = -jnp.minimum(loss.row_weights(site), 1.0) * site.only(share > 0).log_prob()
+            known = jnp.where(share > 0, jax.lax.stop_gradient(site.log_prob()), 0.0)
+            plain = -jnp.minimum(loss.row_weights(site), 1.0) * moving_like(
+                known, site.only(share > 0).log_prob()
+            )
             rows = rows._replace(plain_share=share, plain_values=jnp.where(share > 0, share * plain, 0.0))
             values = jnp.where(share > 0, (1 - share) * values + rows.plain_values, values)
             log_weights = jnp.where(

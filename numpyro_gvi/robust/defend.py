@@ -31,7 +31,7 @@ from numpyro_gvi.robust.covariates import by_covariates, rows_disagree, wild_row
 from numpyro_gvi.robust.feedback import mended_problem, without_feedback
 from numpyro_gvi.robust.probing import Spread, can_probe
 from numpyro_gvi.robust.rescue import blur_for, exact_fit, from_the_plain_fit
-from numpyro_gvi.robust.screening import Screened, screened
+from numpyro_gvi.robust.screening import Screened, convicted_by_the_rest, screened
 from numpyro_gvi.robust.split_likelihood import censored_by_hand
 from numpyro_gvi.robust.surprise import Rows, Surprises, most_by_chance
 
@@ -83,13 +83,13 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     layout, survey = fitted.layout, start and start.survey
     if (spread := Spread.of(start.loc, start.root) if start else Spread.of_guide(fitted)) is None:
         return None, {}
-    loc, ordinary, suspects = spread.loc, Rows(), Rows()
+    loc, ordinary, suspects, is_guarded = spread.loc, Rows(), Rows(), False
     if survey:
         ordinary, suspects = by_covariates(fitted, survey, sites)
     if survey and chooses and (rival := better_fit(survey, spread, layout)) is not None:
         loc, suspects = survey.points[rival], {}
     elif survey and rows_disagree(survey):
-        loc = survey.guarded
+        loc, is_guarded = survey.guarded, True
     objective, losses = fitted.objective.with_rules(offsets={}), fitted.losses
     fixed = {
         id(losses[k]): losses[k].replace(weighting="auto") for k in sites if losses[k].weighting == "fixed"
@@ -106,7 +106,10 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
 
     is_ours = layout.is_hierarchical and goes_by_curvature(pilot.problem)
     may_step = start and (chooses or is_ours)
-    return screened(energy, sites, loc, spread.root, suspects, by_steps if may_step else None), ordinary
+    convicted = suspects and convicted_by_the_rest(
+        energy, sites, suspects, loc, None if is_guarded else spread.root
+    )
+    return screened(energy, sites, loc, spread.root, convicted, by_steps if may_step else None), ordinary
 
 
 def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[str]) -> dict[str, Rows]:

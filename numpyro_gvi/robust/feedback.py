@@ -136,7 +136,7 @@ def without_feedback(first: Screened) -> Screened:
         if energy is None:
             return first
         barred = {name: own | wavering.get(name, False) for name, own in barred.items()}
-        if (later := screened(energy, sites, fit.loc, fit.root, {}, barred=barred)) is None:
+        if (later := screened(energy, sites, fit.loc, fit.root, barred)) is None:
             break
         fit, last, wrong = later.fit, wrong, {name: later.outliers[name] for name in wrong}
         rounds.append(later._replace(barred=barred, findings=() if joint else tuple(_too_many(wrong))))

@@ -157,34 +157,28 @@ def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     return _iterated(energy, weights, (wider.loc, wider.root), convicted, None) or found
 
 
-def _judged_by_the_rest(
-    energy: Energy, first: Rows, suspects: Rows, loc: np.ndarray, root: np.ndarray
+def convicted_by_the_rest(
+    energy: Energy, sites: list[str], suspects: Rows, loc: np.ndarray, root: np.ndarray | None
 ) -> Rows:
-    """Suspects may surprise only mildly. If a few came back, they would pull the fit towards the others."""
-    if not suspects:
-        return {}
-    rest = {k: 1.0 - (rows | suspects.get(k, False)) for k, rows in _outliers(energy, first, {}).items()}
-    if (fit := plain_fit(energy.log_loss(rest), loc, root)) is None:
-        return {}
-    found = Surprises(energy, list(first), fit).predictive
+    """Suspects may surprise only mildly. If a few came back, they would pull the fit towards the others.
+
+    Without a ``root``, ``loc`` is already the fit to the other rows.
+    """
+    found = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
+    rest = {k: 1.0 - (rows | suspects.get(k, False)) for k, rows in _outliers(energy, found, {}).items()}
+    if root is not None and (fit := plain_fit(energy.log_loss(rest), loc, root)):
+        found = Surprises(energy, sites, fit).predictive
     return {k: _convicted(np.where(own, chances(energy, k, found[k]), np.nan)) for k, own in suspects.items()}
 
 
 def screened(
-    energy: Energy,
-    sites: list[str],
-    loc: np.ndarray,
-    root: np.ndarray,
-    suspects: Rows,
-    by_steps: Any = None,
-    barred: Rows | None = None,
+    energy: Energy, sites: list[str], loc: np.ndarray, root: np.ndarray, convicted: Rows, by_steps: Any = None
 ) -> Screened | None:
-    """From a robust start; None if no fit is found. ``suspects`` are also tested among themselves, once.
+    """From a robust start; None if no fit is found. The ``convicted`` rows stay out.
 
     ``by_steps`` fits an energy where curvature cannot.
     """
     first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
-    convicted = _judged_by_the_rest(energy, first, suspects, loc, root) | (barred or {})
     weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
     found = _iterated(energy, weights, (loc, root), convicted, by_steps)
     return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted)

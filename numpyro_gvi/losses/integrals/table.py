@@ -72,14 +72,14 @@ def _interpolated(table_of: Callable[..., Array], logs: Array, *shared: Array) -
     share, index = logs / spacing - cells, (cells - first).astype(int)
     # Newton's form, from the cell outwards, keeps the digits of the derivatives.
     offsets = sorted(range(1 - _POINTS // 2, 1 + _POINTS // 2), key=lambda offset: abs(offset - 0.25))
-    differences = [
-        table.at[index + offset].get(mode="clip", wrap_negative_indices=False) for offset in offsets
-    ]
+    differences = [jnp.roll(table, -offset) for offset in offsets]
     for order in range(1, _POINTS):
         for later in range(_POINTS - 1, order - 1, -1):
             width = offsets[later] - offsets[later - order]
             differences[later] = (differences[later] - differences[later - 1]) * (1 / width)
-    value = differences[-1]
-    for offset, difference in zip(offsets[-2::-1], differences[-2::-1], strict=True):
-        value = difference + (share - offset) * value
+    # One lookup for each row, as a lookup costs more than the arithmetic.
+    own = jnp.stack(differences, -1).at[index].get(mode="clip", wrap_negative_indices=False)
+    value = own[..., -1]
+    for order in range(_POINTS - 2, -1, -1):
+        value = own[..., order] + (share - offsets[order]) * value
     return value
