@@ -296,3 +296,35 @@ def test_a_loss_with_no_lower_bound():
         doubted = call(partial(dist.LogNormal, 0, 0.3))
     assert caught and earns(findings.UnboundedLoss, ["keeps away from 0"], doubted)
     is_sound(call(partial(dist.Uniform, 0.5, 2)), theta=0)
+
+
+def test_chains_that_cannot_cross_between_modes():
+    def rippled():
+        numpyro.factor("ripples", -20 * jnp.cos(20 * numpyro.sample("t", dist.Normal().expand([3]))).sum())
+
+    def guide():
+        numpyro.sample("t", dist.Normal(0, 1).expand([3]))
+
+    smooth = earns(findings.Unconfirmed, ['method="smc"'], quiet_fit(rippled, guide=guide))
+    with pytest.warns(findings.Finding):
+        earns(findings.ChainsDisagree, ['method="smc"'], smooth.refine(KEY, progress_bar=False))
+    crossed = GVI(rippled).exact(KEY, method="smc", progress_bar=False)
+    is_sound(crossed, t=0)
+    # The ripples are far finer than the prior, so they leave its spread as it is.
+    np.testing.assert_allclose(crossed.sample(KEY, 4000)["t"].std(0), 1, atol=0.07)
+
+
+def test_a_well_that_few_particles_miss():
+    def model(y, prior_sd):
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("mu", dist.Normal(0, prior_sd).expand([40])), 1), obs=y
+        )
+
+    y = np.random.default_rng(0).normal(size=(10, 40))
+    call = partial(
+        GVI(model, loss=BetaLoss(0.5)).exact, KEY, y, method="smc", num_chains=2, progress_bar=False
+    )
+    with pytest.warns(findings.MissedMass, match="Raise num_samples, or tighten the priors"):
+        call(1000.0, num_samples=200)
+    is_sound(call(1000.0, num_samples=1000), mu=0)
+    assert call(1.0, num_samples=200).notes == []

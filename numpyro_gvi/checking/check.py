@@ -10,7 +10,7 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from numpyro_gvi.checking.drawing import Drawn
+from numpyro_gvi.checking.drawing import ACROSS_MODES, Drawn
 from numpyro_gvi.checking.misfit import Misfit, quantiles
 from numpyro_gvi.energy.energy import total
 from numpyro_gvi.energy.programs import stretched
@@ -178,5 +178,5 @@ def faults_of(fitted: Fitted, misfits: Misfits, drawn: Drawn) -> Iterator[Findin
     elif stuck:
         yield Unconfirmed(
             f"The guide could not be confirmed at {listed(stuck)}: the check's chains did not mix. The "
-            f"posterior may have several modes there, or a very uneven shape. {remedy}"
+            f"posterior may have several modes there, or a very uneven shape. {ACROSS_MODES}"
         )

@@ -36,6 +36,7 @@ _BATCHES, _MOST_WATCHED = 64, 1000
 _DIVERGING = 0.01
 # If the density outside the basin is above this share of that inside, much mass may lie there.
 _PLATEAU = 0.003
+ACROSS_MODES = 'GVI.exact with method="smc" is slower, and can cross between modes.'
 
 
 class Drawn(NamedTuple):
@@ -160,7 +161,7 @@ def _faults(effective: dict[str, float], moves: Move) -> Iterator[Finding]:
     # Chains that never meet are each worth one draw, and so is each of their batches.
     if apart := [name for name, size in effective.items() if size < 2 * _BATCHES]:
         yield ChainsDisagree(
-            f"The chains disagree on {listed(apart)}, which may have several modes. {remedy}"
+            f"The chains disagree on {listed(apart)}, which may have several modes. {remedy} " + ACROSS_MODES
         )
     elif few := [name for name, size in effective.items() if size < LEAST_EFFECTIVE]:
         yield FewEffectiveDraws(
