@@ -30,7 +30,9 @@ COSTLY = 20_000
 _SAME_WEIGHT = 1.5
 # An outlier is mild within so many times the surprise that makes one. Such rows come back if that costs less
 # than this share of it.
-_MILD, _CHEAP = 3.0, 0.6
+_MILD, _CHEAP, _WAVES = 3.0, 0.6, 3
+# They stay out only at such odds, as some of a sample's many subsets look wrong by chance.
+_ODDS = 20
 # That of z²/2.
 _MEDIAN_SURPRISE = 0.227
 
@@ -129,32 +131,41 @@ def _without_hidden_ones(found: Screened, convicted: Rows) -> Screened:
     return _iterated(energy, weights, (fit.loc, fit.root), convicted, None) or found
 
 
+def _price(energy: Energy, name: str, rows: np.ndarray) -> float:
+    """Of calling each of these rows an outlier, as a surprise."""
+    count = max(rows.sum(), 1)
+    return 1 / 2 + _CHEAP * (most_by_chance(energy, name) - np.log(count)) + np.log(_ODDS) / count
+
+
 def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
-    """Rows that surprise for one shared reason, as a small group's do, cost little to take in together."""
-    surprises, fit, energy = found.surprises, found.fit, found.surprises.energy
-    mild = {
-        name: rows
-        & (surprises.predictive[name] < _MILD * most_by_chance(energy, name))
-        & ~convicted.get(name, np.False_)
-        for name, rows in found.outliers.items()
-    }
-    if sum(map(np.sum, mild.values())) < 2 or energy.cost > COSTLY:
-        return found
-    weights = {name: np.where(mild[name], 1.0, own) for name, own in found.weights.items()}
-    wider = plain_fit(energy.log_loss(weights), fit.loc, fit.root)
-    if wider is None or (wider.nest is None) != (fit.nest is None):
-        return found
-    cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength
-    rows, there = energy.at(wider.loc[None]).rows, surprises_at(energy, list(mild), wider.loc[None])
-    for name, own in mild.items():
-        # A row that surprises both fits is in favour of neither.
-        price = _CHEAP * (most_by_chance(energy, name) - np.log(max(own.sum(), 1)))
-        cost += np.sum(
-            (rows[name].log_densities + np.minimum(there[name], price + 1 / 2) - 1 / 2 - price)[0][own]
-        )
-    if not cost < 0:
-        return found
-    return _iterated(energy, weights, (wider.loc, wider.root), convicted, None) or found
+    """Rows that surprise for one shared reason, as a small group's do, cost little to take in together.
+
+    So do the tails of a small sample, whose middle may by chance be very tight. Each wider fit makes further
+    rows mild, so they come back in waves.
+    """
+    fit, energy, there = found.fit, found.surprises.energy, found.surprises.predictive
+    untried = {name: rows & ~convicted.get(name, np.False_) for name, rows in found.outliers.items()}
+    wider, mild = fit, {name: np.zeros_like(rows) for name, rows in untried.items()}
+    for _ in range(_WAVES if energy.cost <= COSTLY else 0):
+        new = {k: rows & (there[k] < _MILD * most_by_chance(energy, k)) for k, rows in untried.items()}
+        if not any(rows.any() for rows in new.values()):
+            break
+        mild, untried = {k: mild[k] | new[k] for k in new}, {k: untried[k] & ~new[k] for k in new}
+        weights = {name: np.where(mild[name], 1.0, own) for name, own in found.weights.items()}
+        reached = plain_fit(energy.log_loss(weights), wider.loc, wider.root)
+        if reached is None or (reached.nest is None) != (fit.nest is None):
+            break
+        wider, rows = reached, energy.at(reached.loc[None]).rows
+        there = {k: own[0] for k, own in surprises_at(energy, list(mild), wider.loc[None]).items()}
+        cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength
+        for name, own in mild.items():
+            # A row that surprises both fits is in favour of neither, and takes no part in the next wave.
+            gains = np.maximum(_price(energy, name, own) - there[name], 0)
+            cost += np.sum((rows[name].log_densities[0] - gains)[own])
+            mild[name] = own & (gains > 0)
+        if cost < 0:
+            return _iterated(energy, weights, (wider.loc, wider.root), convicted, None) or found
+    return found
 
 
 def convicted_by_the_rest(
