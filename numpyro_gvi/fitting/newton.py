@@ -89,10 +89,11 @@ def minimise(surface: Surface, start: Minimum, iterations: int = 40) -> Minimum:
     def iterate(carry: tuple[Minimum, Array, Array]) -> tuple[Minimum, Array, Array]:
         (point, basis, log_volume, context, *_), caution, count = carry
         gradient, hessian, later = surface.expansion(point, basis, context, caution)
-        usable = xp.isfinite(hessian).all() & xp.isfinite(gradient).all()
-        hessian = xp.where(usable, (hessian + hessian.T) / 2, np.eye(len(point), dtype=dtype))
         jacobi = xp.maximum(xp.abs(hessian).diagonal(), 1e-6) ** -0.5
-        curvatures, axes = xp.linalg.eigh(jacobi[:, None] * hessian * jacobi)
+        hessian = jacobi[:, None] * (hessian + hessian.T) / 2 * jacobi
+        usable = xp.isfinite(hessian).all() & xp.isfinite(gradient).all()
+        jacobi = xp.where(usable, jacobi, 1)
+        curvatures, axes = xp.linalg.eigh(xp.where(usable, hessian, np.eye(len(point), dtype=dtype)))
         lengths = xp.maximum(xp.abs(curvatures), 1e-5) ** -0.5
         change = jacobi[:, None] * axes * lengths
         step = -xp.where(usable, gradient, 0) @ change

@@ -31,7 +31,7 @@ from numpyro_gvi.robust.covariates import by_covariates, rows_disagree, wild_row
 from numpyro_gvi.robust.feedback import mended_problem, without_feedback
 from numpyro_gvi.robust.probing import Spread, can_probe
 from numpyro_gvi.robust.rescue import blur_for, exact_fit, from_the_plain_fit
-from numpyro_gvi.robust.screening import Screened, convicted_by_the_rest, screened
+from numpyro_gvi.robust.screening import Screened, convicted_by_the_rest, screened, with_groups_back
 from numpyro_gvi.robust.split_likelihood import censored_by_hand
 from numpyro_gvi.robust.surprise import Rows, Surprises, most_by_chance
 
@@ -83,6 +83,12 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     layout, survey = fitted.layout, start and start.survey
     if (spread := Spread.of(start.loc, start.root) if start else Spread.of_guide(fitted)) is None:
         return None, {}
+    objective, losses = fitted.objective.with_rules(offsets={}), fitted.losses
+    fixed = {
+        id(losses[k]): losses[k].replace(weighting="auto") for k in sites if losses[k].weighting == "fixed"
+    }
+    objective = objective.with_losses(layout, {k: fixed.get(id(losses[k]), losses[k]) for k in sites})
+    energy = Energy.of(fitted.program.model, objective, fitted.data, fitted.model_params)
     loc, ordinary, suspects, is_guarded = spread.loc, Rows(), Rows(), False
     if survey:
         ordinary, suspects = by_covariates(fitted, survey, sites)
@@ -90,12 +96,8 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
         loc, suspects = survey.points[rival], {}
     elif survey and rows_disagree(survey):
         loc, is_guarded = survey.guarded, True
-    objective, losses = fitted.objective.with_rules(offsets={}), fitted.losses
-    fixed = {
-        id(losses[k]): losses[k].replace(weighting="auto") for k in sites if losses[k].weighting == "fixed"
-    }
-    objective = objective.with_losses(layout, {k: fixed.get(id(losses[k]), losses[k]) for k in sites})
-    energy = Energy.of(fitted.program.model, objective, fitted.data, fitted.model_params)
+    elif survey and start:
+        loc = with_groups_back(energy, loc, survey.plain, start.minima)
 
     def by_steps(plain: Energy) -> Settled | None:
         objective = plain.objective.replace(divergence=fitted.objective.divergence)

@@ -168,6 +168,18 @@ def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
     return found
 
 
+def with_groups_back(energy: Energy, loc: np.ndarray, plain: np.ndarray, minima: np.ndarray) -> np.ndarray:
+    """A robust start may leave a small group for a wide prior. The plain fit or the lowest minimum has it.
+
+    At a minimum, a coordinate that moves alone lowers the energy only if it finds rows that were given up.
+    """
+    energy = energy.following(loc, loc[None])[0]
+    for other in (minima[np.argmin(energy.values(minima))], plain):
+        values = energy.values(np.vstack([loc, np.where(np.eye(len(loc)), other, loc)]))
+        loc = np.where(values[1:] < values[0] - 1 / 2, other, loc)
+    return loc
+
+
 def convicted_by_the_rest(
     energy: Energy, sites: list[str], suspects: Rows, loc: np.ndarray, root: np.ndarray | None
 ) -> Rows:

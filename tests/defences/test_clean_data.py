@@ -270,3 +270,39 @@ def test_a_slice_of_the_study(family):
     harmed = [own for own in records if own["shift"] > FURTHEST or own["width"] < NARROWEST or own["notes"]]
     # At the study's rate, one of eight is chance, and two are not.
     assert len(harmed) <= 1, harmed
+
+
+@slow
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("errors", [0, 1])
+def test_small_groups_keep_their_rows_under_a_skewed_likelihood(seed, errors):
+    """A Gumbel's density overflows on one side, so no draw from a wide prior shows where its rows are."""
+
+    def model(width, y):
+        mu = sample("mu", dist.Normal(0, width).expand([6]))
+        sample("y", dist.Gumbel(mu[GROUP], sample("sigma", dist.LogNormal())), obs=y)
+
+    random = np.random.default_rng(seed)
+    truth, width = 50 * random.normal(size=6), np.float32([60, 200, 2000][seed % 3])
+    y = random.gumbel(truth[GROUP])
+    y[[0, 1, 50]] += errors * np.array([30, -25, 40])
+    draws = fit(model, width, y, loss=GammaLoss("auto" if seed % 2 else 0.5)).sample(KEY, 1000)["mu"]
+    assert np.all(draws.std(0) < 3) and np.all(np.abs(draws.mean(0) - truth) < 4 * draws.std(0))
+
+
+@slow
+@pytest.mark.parametrize("loss", [BetaLoss("auto"), GammaLoss("auto")])
+def test_a_small_sample_keeps_its_tails(loss):
+    """Among 20 rows with five coefficients, some 15 often lie very near a plane."""
+
+    def model(x, y):
+        b = sample("b", dist.Normal(0, 10).expand([5]))
+        sample("y", dist.Normal(x @ b, sample("sigma", dist.LogNormal())), obs=y)
+
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        x = np.c_[np.ones(22), random.normal(size=(22, 4))]
+        y = x.sum(1) + random.normal(size=22) + 12 * (np.arange(22) < 2)
+        by_least_squares = np.sqrt(np.linalg.lstsq(x[2:], y[2:])[1][0] / 15)
+        sigma = np.median(quiet_fit(model, x, y, loss=loss).sample(KEY, 1000)["sigma"])
+        assert sigma == pytest.approx(by_least_squares, rel=0.3), seed
