@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from tqdm import tqdm
 
 from numpyro_gvi.checking.stages import why_no_optimum
-from numpyro_gvi.findings import Finding, PriorConflict, PriorInDoubt
+from numpyro_gvi.findings import ChainsDisagree, Finding, PriorConflict, PriorInDoubt
 from numpyro_gvi.fitting.initial_state import assembled, goes_by_curvature, placement_of
 from numpyro_gvi.fitting.search import Start
 from numpyro_gvi.priors.basin import Basin
@@ -39,6 +40,8 @@ def prior_conflict(result: Result) -> Iterator[Finding]:
         result.ending not in _HAS_A_GUIDE
         or why_no_optimum(result)
         or doubted_names(result.own.program.model.fn)
+        # Such chains give no answer that a prior could have changed.
+        or any(isinstance(finding, ChainsDisagree) for finding in result.findings)
     ):
         return
     is_stalled, fitted = result.verdict.status == "stalled", result.own
@@ -47,7 +50,10 @@ def prior_conflict(result: Result) -> Iterator[Finding]:
     if not inquiry.beliefs.names or not (is_stalled or inquiry.may_be_held()):
         return
     count = inquiry.beliefs.flags(inquiry.beliefs.names).sum()
-    free, freed = inquiry.settled(max(_ODDS, 10 * count)).best
+    is_shown = result.problem.request.progress_bar
+    with tqdm(desc="Letting priors go", unit=" fits", disable=not is_shown, delay=2) as bar:
+        inquiry.on_refit = bar.update
+        free, freed = inquiry.settled(max(_ODDS, 10 * count)).best
     if free.any() and freed.distance(inquiry.held(np.median(answer_points(result), 0))) > LARGE_DRAG:
         yield _conflict(result, free, freed, "Correct that prior, or pass divergence=TolerantKL() to GVI.")
 
