@@ -1,6 +1,7 @@
 """Generalized Variational Inference for NumPyro."""
 
 from numpyro_gvi import findings
+from numpyro_gvi.adversary.finite.solution import finite_game
 from numpyro_gvi.divergences.aggregate import Aggregate
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.divergences.f_divergence import FDivergence, JensenShannon, ReverseKL, TotalVariation
@@ -14,7 +15,6 @@ from numpyro_gvi.divergences.power import AlphaDivergence, ChiSquared, Hellinger
 from numpyro_gvi.divergences.renyi import Renyi
 from numpyro_gvi.divergences.tolerant_kl import TolerantKL
 from numpyro_gvi.divergences.wasserstein import Wasserstein
-from numpyro_gvi.duality.finite.solution import finite_game
 from numpyro_gvi.errors import GVIError, GVIWarning
 from numpyro_gvi.exact.sampled import ExactPosterior
 from numpyro_gvi.foundation.kernels import IMQ, RBF

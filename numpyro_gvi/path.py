@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer.svi import SVIRunResult
 
+from numpyro_gvi.adversary.wrong_prior import past_excuses, prior_conflict
 from numpyro_gvi.checking.assess import assess, ending_of_run
 from numpyro_gvi.checking.stages import last_stages, may_be_rough, refined, with_nested_guide
 from numpyro_gvi.errors import GVIError
@@ -22,7 +23,6 @@ from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
 from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.objective import Objective
-from numpyro_gvi.priors.wrong_prior import past_excuses, prior_conflict
 from numpyro_gvi.problem.binding import Problem, bind
 from numpyro_gvi.problem.placement import Placement, as_state
 from numpyro_gvi.problem.request import Request

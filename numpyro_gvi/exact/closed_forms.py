@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from numpyro_gvi.adversary.floor import Floor
 from numpyro_gvi.divergences.conjugates import Best, Conjugate
 from numpyro_gvi.divergences.divergence import Divergence
-from numpyro_gvi.duality.floor import Floor
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.exact.target import Target, TrialDraws
 from numpyro_gvi.exact.tempering import Tempered, temper

@@ -8,14 +8,14 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from numpyro_gvi import path
+from numpyro_gvi.adversary.floor import Floor, failed_assumptions, find_floor
+from numpyro_gvi.adversary.pool import can_sample_prior
 from numpyro_gvi.checking.stages import CHECK_FINDINGS
 from numpyro_gvi.divergences.divergence import Divergence
 from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.pair.requirements import require_unscaled
 from numpyro_gvi.divergences.schedule import frozen_at
 from numpyro_gvi.divergences.tolerant_kl import is_tolerant
-from numpyro_gvi.duality.floor import Floor, failed_assumptions, find_floor
-from numpyro_gvi.duality.pool import can_sample_prior
 from numpyro_gvi.errors import GVIError, Refusal
 from numpyro_gvi.exact.closed_forms import by_smc
 from numpyro_gvi.exact.nuts import MOST_LEAPFROGS, run_chain

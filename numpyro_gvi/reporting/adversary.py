@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.duality.game import Game
-from numpyro_gvi.duality.gap import Gap
-from numpyro_gvi.duality.stiffness import SEVERALFOLD, Flatness, flatness, understatement
+from numpyro_gvi.adversary.game import Game
+from numpyro_gvi.adversary.gap import Gap
+from numpyro_gvi.adversary.inquiry import LARGE_DRAG
+from numpyro_gvi.adversary.stiffness import SEVERALFOLD, Flatness, flatness, understatement
 from numpyro_gvi.errors import Unavailable
 from numpyro_gvi.foundation.isolation import undebugged
-from numpyro_gvi.priors.inquiry import LARGE_DRAG
 from numpyro_gvi.reporting.arrangement import prominence
 from numpyro_gvi.reporting.axes import as_text, new_axes
 from numpyro_gvi.reporting.live import Live

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_gvi.duality.conflict import conflict_threshold, prior_z
-from numpyro_gvi.priors.estimates import answer_points, changes_text
-from numpyro_gvi.priors.inquiry import Inquiry
+from numpyro_gvi.adversary.conflict import conflict_threshold, prior_z
+from numpyro_gvi.adversary.estimates import answer_points, changes_text
+from numpyro_gvi.adversary.inquiry import Inquiry
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.tracing.data_checks import listed

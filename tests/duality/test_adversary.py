@@ -28,7 +28,7 @@ from numpyro_gvi import (
     TotalVariation,
     Wasserstein,
 )
-from numpyro_gvi.duality.gap import pareto_shape
+from numpyro_gvi.adversary.gap import pareto_shape
 from tests import zoo
 from tests.duality.reference import GAUSSIAN_GAPS
 from tests.models import KEY, STARS, Y, fit, normal_mean, quiet_fit, regression

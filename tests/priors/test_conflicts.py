@@ -12,8 +12,8 @@ from scipy import integrate, stats
 from tqdm import tqdm
 
 from numpyro_gvi import GVI, BetaLoss, Renyi
+from numpyro_gvi.adversary.inquiry import Inquiry
 from numpyro_gvi.findings import PriorConflict
-from numpyro_gvi.priors.inquiry import Inquiry
 from numpyro_gvi.reporting import of_priors
 from tests.models import KEY, fit, normal_mean, quiet_fit
 from tests.priors.hierarchies import floats, one_way, quantiles, weights

@@ -11,10 +11,10 @@ from numpyro.distributions import constraints
 from numpyro.infer.reparam import LocScaleReparam
 from scipy import stats
 
+from numpyro_gvi.adversary.beliefs import Beliefs
+from numpyro_gvi.adversary.released import Released
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.objective import GeneralizedELBO
-from numpyro_gvi.priors.beliefs import Beliefs
-from numpyro_gvi.priors.released import Released
 from numpyro_gvi.tracing.model import bind_model
 from numpyro_gvi.tracing.top_level import top_level
 from numpyro_gvi.tracing.wide_prior import Doubted

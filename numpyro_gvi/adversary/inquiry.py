@@ -14,12 +14,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from numpyro_gvi.adversary.basin import Basin, followed, log_odds
+from numpyro_gvi.adversary.beliefs import Beliefs, Twins
+from numpyro_gvi.adversary.released import Released
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.fitting.landscape import MOST_FOR_NEWTON, Landscape, has_free_latents
 from numpyro_gvi.fitting.search import find_start
-from numpyro_gvi.priors.basin import Basin, followed, log_odds
-from numpyro_gvi.priors.beliefs import Beliefs, Twins
-from numpyro_gvi.priors.released import Released
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.row_terms import kl_weight
 from numpyro_gvi.tracing.top_level import top_level

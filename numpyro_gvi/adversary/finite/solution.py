@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import scipy
 
+from numpyro_gvi.adversary.finite import inputs, moving
+from numpyro_gvi.adversary.finite.barrier import WeightedForms, central_path
 from numpyro_gvi.divergences.conjugates import Best, Vector
 from numpyro_gvi.divergences.divergence import Divergence, checked_divergence
 from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.schedule import frozen_at
 from numpyro_gvi.divergences.smooth_forms import OfRatio
-from numpyro_gvi.duality.finite import inputs, moving
-from numpyro_gvi.duality.finite.barrier import WeightedForms, central_path
 from numpyro_gvi.errors import GVIError
 
 # The largest gap between the two values that is accepted, relative to the size of the objective's terms.

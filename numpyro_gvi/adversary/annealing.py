@@ -6,9 +6,9 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp
 
-from numpyro_gvi.duality.floor import along
-from numpyro_gvi.duality.gap import Gap, jackknife
-from numpyro_gvi.duality.pool import Pool, Quadratic
+from numpyro_gvi.adversary.floor import along
+from numpyro_gvi.adversary.gap import Gap, jackknife
+from numpyro_gvi.adversary.pool import Pool, Quadratic
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.result.fitted import Fitted
 

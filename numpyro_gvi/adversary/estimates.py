@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from numpyro_gvi.adversary.basin import Basin
+from numpyro_gvi.adversary.inquiry import LARGE_DRAG
 from numpyro_gvi.checking.check import guide_draws
-from numpyro_gvi.priors.basin import Basin
-from numpyro_gvi.priors.inquiry import LARGE_DRAG
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.result.site_draws import sites_at

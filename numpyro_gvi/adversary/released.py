@@ -4,9 +4,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from numpyro_gvi.adversary.beliefs import Beliefs, Twins
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.programs import Evaluation, Expansion
-from numpyro_gvi.priors.beliefs import Beliefs, Twins
 from numpyro_gvi.tracing.wide_prior import doubted_names
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_gvi.duality.pool import Pool
+from numpyro_gvi.adversary.pool import Pool
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.result.fitted import Fitted

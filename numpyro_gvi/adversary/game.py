@@ -8,12 +8,12 @@ import numpy as np
 import scipy
 from jax import Array
 
+from numpyro_gvi.adversary import gap as gaps
+from numpyro_gvi.adversary.annealing import by_annealing
+from numpyro_gvi.adversary.floor import Floor, failed_assumptions, find_floor
+from numpyro_gvi.adversary.pool import Pool, Quadratic, at_points, best_response, draw_pool, is_invertible
 from numpyro_gvi.divergences.conjugates import Conjugate
 from numpyro_gvi.divergences.schedule import frozen_at
-from numpyro_gvi.duality import gap as gaps
-from numpyro_gvi.duality.annealing import by_annealing
-from numpyro_gvi.duality.floor import Floor, failed_assumptions, find_floor
-from numpyro_gvi.duality.pool import Pool, Quadratic, at_points, best_response, draw_pool, is_invertible
 from numpyro_gvi.errors import GVIError, Unavailable
 from numpyro_gvi.foundation.compiling import remembered, sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, host_key, host_random

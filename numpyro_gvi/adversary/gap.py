@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp, softmax
 
+from numpyro_gvi.adversary.floor import Floor, along
+from numpyro_gvi.adversary.pool import GROUPS, Pool, Quadratic
 from numpyro_gvi.divergences.conjugates import Best, Conjugate
-from numpyro_gvi.duality.floor import Floor, along
-from numpyro_gvi.duality.pool import GROUPS, Pool, Quadratic
 from numpyro_gvi.errors import Unavailable
 from numpyro_gvi.fitting.newton import descend
 from numpyro_gvi.foundation.compiling import sized_jit

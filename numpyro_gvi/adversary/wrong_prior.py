@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from tqdm import tqdm
 
+from numpyro_gvi.adversary.basin import Basin
+from numpyro_gvi.adversary.estimates import answer_points, changes_text
+from numpyro_gvi.adversary.inquiry import APART, LARGE_DRAG, Account, Inquiry
 from numpyro_gvi.checking.stages import why_no_optimum
 from numpyro_gvi.findings import ChainsDisagree, Finding, PriorConflict, PriorInDoubt
 from numpyro_gvi.fitting.initial_state import assembled, goes_by_curvature, placement_of
 from numpyro_gvi.fitting.search import Start
-from numpyro_gvi.priors.basin import Basin
-from numpyro_gvi.priors.estimates import answer_points, changes_text
-from numpyro_gvi.priors.inquiry import APART, LARGE_DRAG, Account, Inquiry
 from numpyro_gvi.result.finished import Ending, Result, Solve
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.tracing.data_checks import listed

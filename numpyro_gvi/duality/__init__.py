@@ -1,1 +1,0 @@
-"""The dual game: the adversary, its price and the gap."""

@@ -1,1 +1,0 @@
-"""Letting priors go, to find those that the data contradict."""
