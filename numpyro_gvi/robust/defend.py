@@ -11,6 +11,7 @@ from numpyro_gvi.fitting.by_curvature import Settled
 from numpyro_gvi.fitting.dispersal import component_count
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature, to_search
 from numpyro_gvi.fitting.landscape import robust_sites
+from numpyro_gvi.fitting.leverage import FOREIGN
 from numpyro_gvi.fitting.search import Start, rescored
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.binding import Problem
@@ -111,7 +112,11 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     convicted = suspects and convicted_by_the_rest(
         energy, sites, suspects, loc, None if is_guarded else spread.root
     )
-    return screened(energy, sites, loc, spread.root, convicted, by_steps if may_step else None), ordinary
+    remote = survey.remote if survey else {}
+    unusual = {k: own > FOREIGN for k, own in remote.items() if own.shape == layout.observed[k].shape}
+    return screened(
+        energy, sites, loc, spread.root, convicted, by_steps if may_step else None, unusual
+    ), ordinary
 
 
 def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[str]) -> dict[str, Rows]:

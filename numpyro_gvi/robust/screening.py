@@ -131,13 +131,13 @@ def _without_hidden_ones(found: Screened, convicted: Rows) -> Screened:
     return _iterated(energy, weights, (fit.loc, fit.root), convicted, None) or found
 
 
-def _price(energy: Energy, name: str, rows: np.ndarray) -> float:
-    """Of calling each of these rows an outlier, as a surprise."""
+def _price(energy: Energy, name: str, rows: np.ndarray, unusual: Any) -> Any:
+    """Of calling each of these rows an outlier, as a surprise. No search chose the ``unusual`` ones."""
     count = max(rows.sum(), 1)
-    return 1 / 2 + _CHEAP * (most_by_chance(energy, name) - np.log(count)) + np.log(_ODDS) / count
+    return 1 / 2 + _CHEAP * (most_by_chance(energy, name) - np.log(count)) + ~unusual * np.log(_ODDS) / count
 
 
-def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
+def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Screened:
     """Rows that surprise for one shared reason, as a small group's do, cost little to take in together.
 
     So do the tails of a small sample, whose middle may by chance be very tight. Each wider fit makes further
@@ -160,7 +160,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows) -> Screened:
         cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength
         for name, own in mild.items():
             # A row that surprises both fits is in favour of neither, and takes no part in the next wave.
-            gains = np.maximum(_price(energy, name, own) - there[name], 0)
+            gains = np.maximum(_price(energy, name, own, unusual.get(name, np.False_)) - there[name], 0)
             cost += np.sum((rows[name].log_densities[0] - gains)[own])
             mild[name] = own & (gains > 0)
         if cost < 0:
@@ -195,13 +195,19 @@ def convicted_by_the_rest(
 
 
 def screened(
-    energy: Energy, sites: list[str], loc: np.ndarray, root: np.ndarray, convicted: Rows, by_steps: Any = None
+    energy: Energy,
+    sites: list[str],
+    loc: np.ndarray,
+    root: np.ndarray,
+    convicted: Rows,
+    by_steps: Any = None,
+    unusual: Rows | None = None,
 ) -> Screened | None:
     """From a robust start; None if no fit is found. The ``convicted`` rows stay out.
 
-    ``by_steps`` fits an energy where curvature cannot.
+    ``by_steps`` fits an energy where curvature cannot. ``unusual`` marks rows whose covariates lie far out.
     """
     first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
     weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
     found = _iterated(energy, weights, (loc, root), convicted, by_steps)
-    return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted)
+    return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted, unusual or {})

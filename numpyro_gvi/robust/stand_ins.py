@@ -31,6 +31,8 @@ _TRIED = np.array([0.0, -1, 1, -2, 2, 2.5])
 _COPIED, _LONGEST_RUN = 0.25, 12
 # At most this share of a copy are initial values. More are another column of the same array.
 _INITIAL = 0.05
+# Whole numbers that lie closer than this are matched by chance.
+_CROWDED = 10
 
 
 @sized_jit(0, passes=1)
@@ -61,7 +63,10 @@ def _beside(array: np.ndarray, shift: int) -> np.ndarray:
 
 def _follows(array: np.ndarray, sources: np.ndarray) -> bool:
     """Whether the array repeats runs of the values that are too long for chance, where single ones recur."""
-    if len(np.unique(sources)) > sources.size / 2:
+    distinct = np.unique(sources)
+    # Small whole numbers recur in any column of counts, even if each is in this one only once.
+    is_crowded = not np.any(distinct % 1) and len(distinct) > 1 and np.median(np.diff(distinct)) < _CROWDED
+    if len(distinct) > sources.size / 2 and not is_crowded:
         return True
     random = np.random.default_rng(0)
     series = array, sources, random.permutation(sources.ravel()).reshape(sources.shape)

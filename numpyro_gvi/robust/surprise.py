@@ -38,7 +38,7 @@ def surprises_at(energy: Energy, sites: list[str], points: np.ndarray) -> Rows:
     return {
         name: np.where(
             counts > 0,
-            _width(energy, name) / 2 - np.nan_to_num(own, nan=-1e30).clip(-1e30) / _SMALL_POWER,
+            _width(energy, name) / 2 - np.nan_to_num(own, nan=-1e30).clip(-1e30, 1e30) / _SMALL_POWER,
             np.nan,
         )
         for name, (own, counts) in found.items()
