@@ -157,6 +157,10 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
             break
         wider, rows = reached, energy.at(reached.loc[None]).rows
         there = {k: own[0] for k, own in surprises_at(energy, list(mild), wider.loc[None]).items()}
+        # A lone row was judged at the right odds already, unless it is the first of a tail.
+        tail = (mild[k] | untried[k] & (there[k] < _MILD * most_by_chance(energy, k)) for k in mild)
+        if sum(map(np.sum, tail)) < 2:
+            break
         cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength
         for name, own in mild.items():
             # A row that surprises both fits is in favour of neither, and takes no part in the next wave.
