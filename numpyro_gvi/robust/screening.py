@@ -14,6 +14,7 @@ from numpyro_gvi.fitting.by_curvature import Settled, settled
 from numpyro_gvi.fitting.newton import Surface, at_rest, minimise, trusted_basis
 from numpyro_gvi.robust.surprise import (
     ALONE,
+    MILD,
     Rows,
     Surprises,
     chances,
@@ -28,9 +29,8 @@ _MOST_ROUNDS, _ROUNDS_IF_COSTLY, _SETTLED = 8, 2, 0.05
 COSTLY = 20_000
 # A weight that stays within this factor has not changed.
 _SAME_WEIGHT = 1.5
-# An outlier is mild within so many times the surprise that makes one. Such rows come back if that costs less
-# than this share of it.
-_MILD, _CHEAP, _WAVES = 3.0, 0.6, 3
+# Mild outliers come back if that costs less than this share of the surprise that makes one.
+_CHEAP, _WAVES = 0.6, 3
 # They stay out only at such odds, as some of a sample's many subsets look wrong by chance.
 _ODDS = 20
 # That of z²/2.
@@ -147,7 +147,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
     untried = {name: rows & ~convicted.get(name, np.False_) for name, rows in found.outliers.items()}
     wider, mild = fit, {name: np.zeros_like(rows) for name, rows in untried.items()}
     for _ in range(_WAVES if energy.cost <= COSTLY else 0):
-        new = {k: rows & (there[k] < _MILD * most_by_chance(energy, k)) for k, rows in untried.items()}
+        new = {k: rows & (there[k] < MILD * most_by_chance(energy, k)) for k, rows in untried.items()}
         if not any(rows.any() for rows in new.values()):
             break
         mild, untried = {k: mild[k] | new[k] for k in new}, {k: untried[k] & ~new[k] for k in new}
@@ -158,7 +158,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
         wider, rows = reached, energy.at(reached.loc[None]).rows
         there = {k: own[0] for k, own in surprises_at(energy, list(mild), wider.loc[None]).items()}
         # A lone row was judged at the right odds already, unless it is the first of a tail.
-        tail = (mild[k] | untried[k] & (there[k] < _MILD * most_by_chance(energy, k)) for k in mild)
+        tail = (mild[k] | untried[k] & (there[k] < MILD * most_by_chance(energy, k)) for k in mild)
         if sum(map(np.sum, tail)) < 2:
             break
         cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength

@@ -28,6 +28,8 @@ _NEARER, _LOW = 30, 6
 ALONE = 0.5
 # Of the rows that are taken for outliers, about this share may be sound.
 _FALSE_DISCOVERIES = 0.1
+#: An outlier is mild within so many times the surprise that makes one, and gross beyond.
+MILD = 3.0
 
 
 def surprises_at(energy: Energy, sites: list[str], points: np.ndarray) -> Rows:
@@ -55,12 +57,16 @@ def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
 
 
 def too_rare(chances: np.ndarray) -> np.ndarray:
-    """The rows that Benjamini and Hochberg's (1995) test rejects, and under half of all. NaN is no row."""
+    """The rows that Benjamini and Hochberg's (1995) test rejects, and under half of all. NaN is no row.
+
+    Gross errors say nothing of how common mild ones are, so the test counts only the other rows.
+    """
     ranked = np.sort(chances[~np.isnan(chances)])
-    passes = np.flatnonzero(ranked < _FALSE_DISCOVERIES * np.arange(1, len(ranked) + 1) / max(len(ranked), 1))
-    if not len(passes):
+    if not len(ranked):
         return np.zeros(chances.shape, bool)
-    return (chances <= ranked[passes[-1]]) & (chances < ranked[(len(ranked) - 1) // 2])
+    lone = _FALSE_DISCOVERIES / len(ranked)
+    passes = ranked < lone * np.maximum(np.cumsum(ranked >= lone**MILD), 1)
+    return (chances <= ranked[passes].max(initial=-1)) & (chances < ranked[(len(ranked) - 1) // 2])
 
 
 def most_by_chance(energy: Energy, name: str) -> float:
