@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.sparsity import colouring, elimination_order, find_links, graph_of
@@ -66,14 +67,16 @@ def _scales(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray)
         k for k in small if any(k in own.spread_parents for own in layout.latents.values())
     )
     for index in real:
-        # The others follow, so that the move stays within the posterior.
-        move = (
-            unit * (places == index) if root.ndim == 1 else root @ root[index] / np.linalg.norm(root[index])
-        )
-        others = unit * ~np.isin(places, [*bounded, index])
-        ahead, behind = (energy.expansion(loc + way * move, signs * others).products for way in (1, -1))
+        # Roots of the covariance given the scales: in the way that this coordinate moves, and in all others.
+        if root.ndim == 1:
+            move = unit * (places == index)
+            others = scipy.sparse.diags_array(unit * ~np.isin(places, [*bounded, index]))
+        else:
+            axes = np.linalg.qr(root[[*bounded, index]].T)[0]
+            move, others = root @ axes[:, -1], root - root @ axes @ axes.T
+        ahead, behind = (energy.expansion(loc + way * move, signs @ others.T).products for way in (1, -1))
         sensitivities.append(
-            np.inf if index in spreads else np.sum(((ahead - behind) / 2 * others) ** 2) / _PROBES
+            np.inf if index in spreads else np.sum(((ahead - behind) / 2 @ others) ** 2) / _PROBES
         )
     ranked = np.argsort(np.nan_to_num(sensitivities))[::-1][: np.sum(np.array(sensitivities) > _SENSITIVE)]
     return np.sort(np.concatenate([bounded, real[ranked]])[:_MOST_SCALES])
