@@ -60,12 +60,13 @@ def _springs(layout: Layout) -> np.ndarray:
     """For each coordinate, the stiffness of a spring that keeps a scale near its typical value.
 
     A joint mode ignores volume, which pulls on a scale with a force of up to one for each effect. So the
-    scale of non-centred effects would run off, and the noise would sink to 0 if the effects can fit each row.
+    scale of non-centred effects would run off, and the noise would sink to 0 if the effects can fit its rows.
     """
     effects = set(layout.effects)
     count = sum(layout.latents[name].size for name in effects)
     parents = (own for site in layout.observed.values() for own in site.parameter_parents)
-    noises = set().union(*(own for own in parents if not own & effects)) if 2 * count < layout.rows else set()
+    noises = set().union(*(own for own in parents if not own & effects)) & set(layout.bounded)
+    noises = {name for name in noises if 2 * count * layout.latents[name].size < layout.rows}
     springs = np.zeros(layout.size, np.float32)
     springs[layout.indices(name for name in layout.bounded if name not in noises)] = count
     return springs

@@ -237,3 +237,20 @@ def test_a_likelihood_with_no_second_derivative_fits():
     assert posterior.status == "converged"
     assert posterior.summary().loc["shape", "mean"] == pytest.approx(exact, abs=0.02)
     assert posterior.adversary(KEY).gap.value < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_factor_does_not_take_all_the_noise_of_one_column(seed):
+    random, loadings = np.random.default_rng(seed), np.array([1, 0.8, 1.2, 0.6, 0.9])
+    y = 10 + random.normal(size=(150, 1)) * loadings + 0.6 * random.normal(size=(150, 5))
+
+    def model(y):
+        scores = numpyro.sample("scores", dist.Normal().expand([150, 1]))
+        loading, noise = (numpyro.sample(k, dist.HalfNormal(3).expand([5])) for k in ("loading", "noise"))
+        mean = numpyro.sample("mean", dist.Normal(0, 30).expand([5]))
+        numpyro.sample("y", dist.Normal(mean + scores * loading, noise), obs=y)
+
+    table = fit(model, y).summary(["loading", "noise"])
+    assert np.all(abs(table["mean"] - np.r_[loadings, [0.6] * 5]) < 3.5 * table["sd"])
+    assert table["sd"].max() < 0.12
