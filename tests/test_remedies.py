@@ -85,9 +85,9 @@ def test_tied_values():
         mu, sigma = numpyro.sample("mu", dist.Normal(0, 10)), numpyro.sample("sigma", dist.Uniform(0.3, 5))
         numpyro.sample("y", dist.Normal(mu, sigma), obs=y)
 
-    y = np.round(0.4 * NOISE)
-    earns(findings.TiedValues, ["keeps away from 0", "LogLoss"], quiet_fit(location, y, loss=BetaLoss(0.5)))
-    is_sound(fit(floored, y, loss=BetaLoss(0.5)), mu=0)
+    y, loss = np.round(0.4 * NOISE), BetaLoss(0.5, weight=1.0)
+    earns(findings.TiedValues, ["keeps away from 0", "LogLoss"], quiet_fit(location, y, loss=loss))
+    is_sound(fit(floored, y, loss=loss), mu=0)
     is_sound(fit(location, y, loss=LogLoss()), mu=0)
 
 

@@ -19,7 +19,7 @@ from numpyro_gvi.fitting.landscape import MOST_FOR_NEWTON
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.default import DefaultGuide, gaussian_parts
-from numpyro_gvi.losses.row_rules import DISCOUNTED
+from numpyro_gvi.losses.row_rules import COLLAPSED, DISCOUNTED, rounding_step
 from numpyro_gvi.problem.monitor import moments
 from numpyro_gvi.problem.placement import start_log_sd
 from numpyro_gvi.result.finished import Result
@@ -40,8 +40,8 @@ _WIDE_EVENT = 5
 _NEARLY_A_POINT = 0.05
 # In standard errors: further than this from Bayes' answer is no matter of taste.
 _FAR_FROM_BAYES = 3
-# A likelihood this much narrower than the data's finest step, or so many equal rows, point to ties.
-_FINER_THAN_DATA, _TIED_SHARE = 0.1, 0.1
+# So many equal rows may have caused a failure.
+_TIED_SHARE = 0.1
 # No data determine a mean to this share of its size.
 _NO_SPREAD = 1e-4
 
@@ -76,7 +76,8 @@ def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
             f"{weights.size:,} rows take all the weight. Lower the loss's power to about {2 / width:.2g}, or "
             "observe the values one by one, with no to_event."
         )
-    if loss.needs_density and not site.has_atoms and width == 1 and _rests_on_ties(rows):
+    may_tie = loss.needs_density and not site.has_atoms and name not in fitted.objective.rules.blur
+    if may_tie and width == 1 and _rests_on_ties(rows):
         return TiedValues(
             f"The likelihood of {name!r} has collapsed onto tied values, where {loss!r} has no lower bound. "
             + _FOR_TIES
@@ -92,14 +93,12 @@ def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
 
 
 def _rests_on_ties(rows: SiteRows) -> bool:
-    """Whether the likelihood is far narrower than the finest step in data that has ties."""
+    """Whether the likelihood is far narrower than the step to which the data were rounded."""
     kept = rows.weights >= DISCOUNTED
     values = np.broadcast_to(rows.values.reshape(rows.values.shape[: kept.ndim]), kept.shape)
-    distinct = np.unique(values[~np.isnan(rows.weights)])
-    if not kept.any() or len(distinct) == np.sum(~np.isnan(rows.weights)):
-        return False
-    step = np.median(np.diff(distinct)) if len(distinct) > 1 else 1e-3 * max(abs(float(distinct[0])), 1)
-    return bool(np.median(rows.log_density[kept]) > -np.log(_FINER_THAN_DATA * step))
+    values = values[~np.isnan(rows.weights)]
+    step = rounding_step(values) if np.ptp(values) else 1e-3 * max(abs(float(values[0])), 1)
+    return bool(kept.any() and step and np.median(rows.log_density[kept]) > np.log(COLLAPSED / step))
 
 
 def causes_of_failure(result: Result) -> list[Finding]:

@@ -17,6 +17,8 @@ from numpyro_gvi.tracing.observations import Observation
 
 #: A row whose weight is below this, against 1 for a typical row, counts as discounted.
 DISCOUNTED = 0.1
+#: A density of this many times one over the data's `rounding_step` has collapsed onto tied values.
+COLLAPSED = 10.0
 
 
 class RowRules(Node):
@@ -29,7 +31,7 @@ class RowRules(Node):
         self.trusted: dict[str, Any] = {}
         #: Weights that fall from 1 to 0 as a row's covariates become unusual.
         self.ordinary: dict[str, Any] = {}
-        #: Added to the observed values: to those that the model fits exactly, so that their scale can settle.
+        #: Added to observed values that the model would fit exactly, so that their scale can settle.
         self.blur: dict[str, Any] = {}
         #: The start's weights for a log-loss. These alone are for the rows of one minibatch.
         self.batch_weights: dict[str, Any] = {}
@@ -50,7 +52,8 @@ class RowRules(Node):
             return site
         # It has an entry for each value, where the other rules have one for each row.
         added = self.blur[site.name] if site.distribution.event_shape else _cut(self.blur, site)
-        return replace(site, value=site.value + jnp.asarray(added).astype(site.value.dtype))
+        dtype = site.value.dtype if site.has_atoms else jnp.result_type(site.value, float)
+        return replace(site, value=site.value + jnp.asarray(added).astype(dtype))
 
     def evaluate(
         self, name: str, loss: Loss, site: Observation, rng_key: Array, log_unit: Any
@@ -85,3 +88,12 @@ class RowRules(Node):
 
 def _cut(rule: dict[str, Any], site: Observation) -> Array:
     return site.take_rows(rule[site.name], "what the fit found for its rows")
+
+
+def rounding_step(values: np.ndarray) -> float:
+    """The step to which these values were rounded, or 0 if most of them have no equal."""
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) < 2 or 2 * np.sum(counts == 1) > values.size:
+        return 0.0
+    gaps = np.diff(distinct.astype(float), prepend=-np.inf, append=np.inf)
+    return float(np.quantile(np.repeat(np.minimum(gaps[:-1], gaps[1:]), counts), 1 / 4, method="lower"))

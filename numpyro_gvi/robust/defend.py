@@ -32,6 +32,7 @@ from numpyro_gvi.robust.covariates import by_covariates, rows_disagree, wild_row
 from numpyro_gvi.robust.feedback import mended_problem, without_feedback
 from numpyro_gvi.robust.probing import Spread, can_probe
 from numpyro_gvi.robust.rescue import blur_for, exact_fit, from_the_plain_fit
+from numpyro_gvi.robust.rounding import Rounding
 from numpyro_gvi.robust.screening import Screened, convicted_by_the_rest, screened, with_groups_back
 from numpyro_gvi.robust.split_likelihood import censored_by_hand
 from numpyro_gvi.robust.surprise import Rows, Surprises, most_by_chance
@@ -53,6 +54,8 @@ class _Pilot(NamedTuple):
     reached: Reached
     #: The fit, if the search alone gave no answer.
     result: Result | None = None
+    #: If it has spread the values over their rounding.
+    rounding: Rounding | None = None
 
     @property
     def fitted(self) -> Fitted:
@@ -63,15 +66,28 @@ class _Pilot(NamedTuple):
         return None if self.result else self.problem.request.start
 
 
+def _searched(problem: Problem, blur: Rows) -> _Pilot:
+    objective = problem.objective.with_rules(blur=blur)
+    return _Pilot(*begin(problem.changed(objective=objective, init_state=None, init_params=None)))
+
+
+def _without_exact_fits(pilot: _Pilot, problem: Problem, sites: list[str]) -> _Pilot:
+    """Rows that are fitted exactly have been rounded, or else have no noise."""
+    if pilot.start is None or pilot.start.survey is None:
+        return pilot
+    if (rounding := Rounding(pilot.fitted.energy, sites, pilot.start.loc, pilot.start.survey.plain)).blur:
+        later = _searched(problem, rounding.blur)._replace(rounding=rounding)
+        if later.start and rounding.explains_the_ties(later.fitted.energy, later.start.loc):
+            return later
+    blur = blur_for(pilot.fitted, pilot.start.survey, sites)
+    return _searched(problem, blur) if blur else pilot
+
+
 def _pilot(problem: Problem, sites: list[str], solve: Solve) -> _Pilot:
     """The search's, whatever state the user gave. It cannot set a model's parameters, or see all its rows."""
     program = problem.stepper.program
     if not program.model.has_variables and not program.layout.plates:
-        pilot = _Pilot(*begin(problem.changed(init_state=None, init_params=None)))
-        survey = pilot.start and pilot.start.survey
-        if survey and (blur := blur_for(pilot.fitted, survey, sites)):
-            objective = problem.objective.with_rules(blur=blur)
-            pilot = _Pilot(*begin(problem.changed(objective=objective, init_state=None, init_params=None)))
+        pilot = _without_exact_fits(_searched(problem, {}), problem, sites)
         if pilot.start is not None:
             return pilot
     result = solve(problem)
@@ -119,14 +135,16 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     ), ordinary
 
 
-def _rules(objective: Objective, found: Screened, ordinary: Rows, chosen: list[str]) -> dict[str, Rows]:
+def _rules(
+    objective: Objective, found: Screened, ordinary: Rows, chosen: list[str], rounded: Rows
+) -> dict[str, Rows]:
     """A sound row's power falls as its leverage rises. An outlier with unusual covariates has no weight."""
     layout, trusted, kept = found.fit.energy.layout, {}, {}
     losses: dict[str, Any] = objective.losses(layout)
     for name in (name for name in objective.defended_sites(layout) if losses[name].power > 0):
         # A row gains about 1 / power, and a latent rests on about 1 / leverage rows.
         excess = np.maximum(_HOLD * float(losses[name].power) * found.surprises.leverages[name], 1)
-        trusted[name] = (found.weights[name] > _SOUND) * (1 - 1 / excess)
+        trusted[name] = (found.weights[name] > _SOUND) * (1.0 if name in rounded else 1 - 1 / excess)
         kept[name] = np.where(found.outliers[name], ordinary.get(name, 1.0), 1.0)
         # Under the β-loss, even a row with no weight left widens the noise a little. And one with a latent
         # of its own digs a narrow well in that latent's tail, which has no mass but slows the chains.
@@ -176,11 +194,15 @@ def defended(problem: Problem, asked: Objective, solve: Solve) -> Result:
     if found and pilot:
         first, found = found, found if layout.plates else without_feedback(found)
         survey = pilot.start and pilot.start.survey
+        is_mended = found is not first
+        found = pilot.rounding.with_near_ones_back(found) if pilot.rounding else found
         curve = curve and power_curve(found, choosing, survey.plain if survey else found.fit.loc, ordinary)
-        if found is not first and (curve is None or curve.chosen):
+        if is_mended and (curve is None or curve.chosen):
             problem = mended_problem(problem, first, found)
     objective = problem.objective.with_power(layout, choosing, curve.chosen) if curve else problem.objective
-    rules = _rules(objective, found, ordinary, choosing) if found else {}
+    rounded = pilot.rounding.blur if pilot and pilot.rounding else {}
+    rules = _rules(objective, found, ordinary, choosing, rounded) if found else {}
+    objective = objective.with_rules(blur={}) if rounded else objective
     is_changed = curve is not None or any(rules.values())
     problem = problem.changed(objective=objective.with_rules(**rules))
     if pilot and pilot.result and not is_changed and problem.stepper is pilot.problem.stepper:

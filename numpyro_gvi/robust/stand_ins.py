@@ -170,7 +170,7 @@ class Mending:
             model = bound
         now, inputs = observed_values(model, data), self.energy.inputs
         rules = inputs.objective.rules
-        blur = {k: own - now[k].astype(float) for k, own in self.readings.items()}
+        blur = {k: own - now[k].astype(float) + rules.blur.get(k, 0) for k, own in self.readings.items()}
         objective = inputs.objective.with_rules(blur=rules.blur | blur)
         return Energy(model, inputs._replace(objective=objective, data=on_device(data)), self.energy.steering)
 

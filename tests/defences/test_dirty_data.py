@@ -2,14 +2,16 @@
 
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import sample
-from scipy import special
+from scipy import interpolate, special
 
 from numpyro_gvi import BetaLoss, GammaLoss, findings
+from numpyro_gvi.robust.surprise import too_rare
 from tests.models import KEY, STARS, design, fit, poisson_regression, regression
 
 slow = pytest.mark.slow
@@ -194,6 +196,31 @@ def test_gross_errors_elsewhere_do_not_decide_whether_a_mild_cluster_counts(seed
         fit(model, own, loss=BetaLoss("auto")).summary(["b"]) for own in (y, y + 30 * (np.arange(6000) < 300))
     )
     assert abs(clean["mean"] - dirty["mean"]).item() < 1.5 * clean["sd"].item()
+
+
+def test_gross_errors_do_not_make_a_mild_row_an_outlier():
+    chances = np.r_[1e-3, np.linspace(0.02, 1, 499)]
+    assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, 1e-40)])).tolist() == list(range(500, 520))
+    assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, 1e-3)])).tolist() == [0, *range(500, 520)]
+
+
+@slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_spline_under_a_log_link_does_not_take_in_a_gross_error(seed):
+    random = np.random.default_rng(seed)
+    x, wind = random.uniform(size=120), random.normal(10, 3.5, 120)
+    basis = interpolate.BSpline.design_matrix(x, np.r_[0, 0, 0, np.linspace(0, 1, 10), 1, 1, 1], 3).toarray()
+    y = random.gamma(5, np.exp(4 + np.sin(3 * x) - 0.06 * wind) / 5)
+
+    def model(y):
+        steps = sample("steps", dist.Normal().expand([12])) * sample("tau", dist.HalfNormal())
+        level = sample("a", dist.Normal(3, 3)) + sample("b", dist.Normal()) * wind + basis @ jnp.cumsum(steps)
+        shape = sample("shape", dist.LogNormal(1, 1))
+        sample("y", dist.Gamma(shape, shape / jnp.exp(level)), obs=y)
+
+    clean, dirty = fit(model, y), fit(model, y * np.where(np.arange(120), 1, 100), loss=BetaLoss("auto"))
+    clean, found = (own.summary(["tau", "b", "shape"]) for own in (clean, dirty))
+    assert discounted(dirty) == [0] and np.all(abs(found["mean"] - clean["mean"]) < clean["sd"])
 
 
 def mistyped(seed, rows, slope, share, size):
