@@ -33,6 +33,8 @@ _WORK_OF_A_ROW = 30
 _OF_A_SUM = 10
 # Without second derivatives, gradients are taken this share of a vector apart.
 _DIFFERENCE = 0.05
+# Precise data lie about so many of a coordinate's sds from 0, and a difference loses those digits.
+_DATA_IN_SDS = 1e4
 
 
 def total(parts: Any) -> Any:
@@ -203,6 +205,12 @@ class Energy:
             )
 
         return remembered(("has curvature", self._fixed[0]), try_it)
+
+    @property
+    def rounding(self) -> float:
+        """About the error of a curvature from `expansion`, against that of one coordinate."""
+        eps = float(np.finfo(self.dtype).eps)
+        return eps * max(self.layout.rows, 0 if self._has_curvature else _DATA_IN_SDS / _DIFFERENCE)
 
     def expansion(self, point: Any, vectors: Any, term: Any = None, scored: bool = False) -> Expansion:
         """The gradient, and the Hessian times each row of ``vectors``. Those should be about an sd long."""

@@ -15,7 +15,7 @@ from numpyro_gvi.tracing.layout import SMALL_SITE
 _BLOCK = 256
 # The share of the whole precision that steadies a term while it is made convex, and the largest core that is.
 _STEADYING, _LARGEST_CONVEX = 1e-3, 400
-# So many weak directions are measured again, unless the rounding of a sum over all rows is harmless.
+# So many weak directions are measured again, unless the energy's rounding is harmless.
 _WEAK, _HARMLESS = 12, 1e-3
 # A direction can stand in for a dense coordinate if this much of it lies among those.
 _IN_THE_CORE = 0.1
@@ -86,11 +86,7 @@ def hessians(
     found = [_hessian(energy, pattern, term, points, units) for term in terms]
     if not all(np.isfinite(hessian.data).all() for hessian in found):
         return None
-    rest, first, rounding = (
-        pattern.rest,
-        len(pattern.colours),
-        energy.layout.rows * np.finfo(energy.dtype).eps,
-    )
+    rest, first, rounding = pattern.rest, len(pattern.colours), energy.rounding
     if first == len(rest) or rounding < _HARMLESS:
         return found
     curvatures, directions = _weakest(sum(found[1:], found[0]), pattern.counts)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_gvi.energy.energy import Energy, total
-from numpyro_gvi.energy.partition import own_sds, partition
+from numpyro_gvi.energy.partition import Pattern, own_sds, partitions
 from numpyro_gvi.energy.surrogate import Surrogate, measure
 
 _ROUNDS, _STEPS_OF_SCALES = 16, 20
@@ -122,16 +122,9 @@ def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
     return Nest(energy, surrogate, np.linalg.cholesky(root @ root.T), [*history, value])
 
 
-@np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
-def _settled(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool) -> Nest | None:
-    guess = root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0)
-    unit = own_sds(energy, loc, guess)
-    if (
-        not np.isfinite(unit).all()
-        or (pattern := partition(energy, loc, root, unit)) is None
-        or not len(pattern.rest)
-    ):
-        return None
+def _settled(
+    energy: Energy, pattern: Pattern, loc: np.ndarray, unit: np.ndarray, follows_units: bool
+) -> Nest | None:
     noise = _noise(energy, len(pattern.rest))
     offsets = np.zeros((len(noise), len(loc)))
     offsets[:, pattern.rest] = noise * np.minimum(unit, 1)[pattern.rest] / 2
@@ -170,6 +163,7 @@ def _settled(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: b
     return nest._replace(energy=energy)
 
 
+@np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
 def nest_about(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool = False) -> Nest | None:
     """From a Gaussian that is near. None if the model has no such law, or too many dense links.
 
@@ -177,4 +171,6 @@ def nest_about(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units:
     """
     energy.prepare()
     loc, root = np.asarray(loc, float), np.asarray(root, float)
-    return _settled(energy, loc, root, follows_units)
+    unit = own_sds(energy, loc, root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0))
+    patterns = partitions(energy, loc, root, unit) if np.isfinite(unit).all() else ()
+    return next(filter(None, (_settled(energy, own, loc, unit, follows_units) for own in patterns)), None)

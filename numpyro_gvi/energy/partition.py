@@ -1,5 +1,6 @@
 """Sorting a model's coordinates into scales, locals and a core."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,8 +58,11 @@ def own_sds(energy: Energy, point: np.ndarray, guess: np.ndarray) -> np.ndarray:
     return np.where(np.abs(curvature) > 0, np.sqrt(guess / (np.abs(curvature) + 1e-300)), guess)
 
 
-def _scales(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> np.ndarray:
-    """The small sites with bounds, and the real coordinates that act like them, as a log-scale does."""
+def _scales(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> Iterator[np.ndarray]:
+    """The small sites with bounds, and the real coordinates that act like them, as a log-scale does.
+
+    Far from the optimum a location may act so too. So next come only those that are known to be scales.
+    """
     layout, places, sensitivities = energy.layout, np.arange(len(loc)), []
     bounded = layout.indices(layout.bounded)[:_MOST_SCALES]
     small = [k for k, own in layout.latents.items() if own.is_linear and k not in layout.effects]
@@ -79,7 +83,10 @@ def _scales(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray)
             np.inf if index in spreads else np.sum(((ahead - behind) / 2 @ others) ** 2) / _PROBES
         )
     ranked = np.argsort(np.nan_to_num(sensitivities))[::-1][: np.sum(np.array(sensitivities) > _SENSITIVE)]
-    return np.sort(np.concatenate([bounded, real[ranked]])[:_MOST_SCALES])
+    chosen = np.concatenate([bounded, real[ranked]])[:_MOST_SCALES]
+    yield np.sort(chosen)
+    if not (is_known := np.isin(chosen, [*bounded, *spreads])).all():
+        yield np.sort(chosen[is_known])
 
 
 def narrow_root(energy: Energy, point: np.ndarray, unit: np.ndarray, term: np.ndarray) -> np.ndarray:
@@ -101,9 +108,18 @@ def _narrow_term(energy: Energy, point: np.ndarray, unit: np.ndarray) -> np.ndar
     return term if narrow_root(energy, point, unit, term).shape[1] < _PROBES else 0 * term
 
 
-def partition(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> Pattern | None:
-    """None if too many coordinates are densely linked. ``unit`` has the `own_sds`."""
-    layout, scales = energy.layout, _scales(energy, loc, root, unit)
+def partitions(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> Iterator[Pattern]:
+    """Those worth a try, the likeliest first. ``unit`` has the `own_sds`."""
+    for scales in _scales(energy, loc, root, unit):
+        if (pattern := _partition(energy, loc, scales, unit)) is None:
+            return
+        if len(pattern.rest):
+            yield pattern
+
+
+def _partition(energy: Energy, loc: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> Pattern | None:
+    """None if too many coordinates are densely linked."""
+    layout = energy.layout
     # At the centre itself, symmetry can make a link vanish.
     point = loc + unit * np.random.default_rng(0).standard_normal(len(loc)) / 2
     narrow = _narrow_term(energy, point, unit)

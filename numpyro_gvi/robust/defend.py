@@ -1,5 +1,6 @@
 """A robust fit: its power and the rules for its rows before the first step, and a second try if it fails."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -36,6 +37,7 @@ from numpyro_gvi.robust.rounding import Rounding
 from numpyro_gvi.robust.screening import Screened, convicted_by_the_rest, screened, with_groups_back
 from numpyro_gvi.robust.split_likelihood import censored_by_hand
 from numpyro_gvi.robust.surprise import Rows, Surprises, most_by_chance
+from numpyro_gvi.tracing.layout import Layout
 
 # In nats: what the rows that inform a latent must gain together, for it to stay with them under any prior.
 _HOLD = 16.0
@@ -135,6 +137,12 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     ), ordinary
 
 
+def _has_a_latent_for_each_row(layout: Layout, name: str) -> bool:
+    site = layout.observed[name]
+    parents = layout.latents.keys() & set().union(*site.parameter_parents)
+    return sum(layout.latents[k].size for k in parents) >= math.prod(site.shape + site.event_shape)
+
+
 def _rules(
     objective: Objective, found: Screened, ordinary: Rows, chosen: list[str], rounded: Rows
 ) -> dict[str, Rows]:
@@ -144,7 +152,9 @@ def _rules(
     for name in (name for name in objective.defended_sites(layout) if losses[name].power > 0):
         # A row gains about 1 / power, and a latent rests on about 1 / leverage rows.
         excess = np.maximum(_HOLD * float(losses[name].power) * found.surprises.leverages[name], 1)
-        trusted[name] = (found.weights[name] > _SOUND) * (1.0 if name in rounded else 1 - 1 / excess)
+        # Any share of a robust loss would shrink the noise without end onto rows that can be fitted exactly.
+        may_be_exact = name in rounded or _has_a_latent_for_each_row(layout, name)
+        trusted[name] = (found.weights[name] > _SOUND) * (1.0 if may_be_exact else 1 - 1 / excess)
         kept[name] = np.where(found.outliers[name], ordinary.get(name, 1.0), 1.0)
         # Under the β-loss, even a row with no weight left widens the noise a little. And one with a latent
         # of its own digs a narrow well in that latent's tail, which has no mass but slows the chains.
