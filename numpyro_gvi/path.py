@@ -61,7 +61,7 @@ def _stages(problem: Problem, asked: Objective, solve: Solve) -> Iterator[Result
     lost = (
         each for each in pilot.findings if isinstance(each, OutliersFeedBack) and each not in result.findings
     )
-    result = result.adding(*lost, power_curve=pilot.power_curve)
+    result = result.adding(*lost, power_curve=pilot.power_curve, screened=pilot.screened)
     yield result
     result = result.adding(*doubts(result))
     yield result

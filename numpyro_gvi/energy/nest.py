@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_gvi.energy.energy import Energy, total
-from numpyro_gvi.energy.partition import Pattern, own_sds, partitions
+from numpyro_gvi.energy.partition import hidden_scales, known_scales, own_sds, partition
 from numpyro_gvi.energy.surrogate import Surrogate, measure
 
 _ROUNDS, _STEPS_OF_SCALES = 16, 20
@@ -123,8 +123,10 @@ def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
 
 
 def _settled(
-    energy: Energy, pattern: Pattern, loc: np.ndarray, unit: np.ndarray, follows_units: bool
+    energy: Energy, scales: np.ndarray, loc: np.ndarray, unit: np.ndarray, follows_units: bool
 ) -> Nest | None:
+    if (pattern := partition(energy, loc, scales, unit)) is None or not len(pattern.rest):
+        return None
     noise = _noise(energy, len(pattern.rest))
     offsets = np.zeros((len(noise), len(loc)))
     offsets[:, pattern.rest] = noise * np.minimum(unit, 1)[pattern.rest] / 2
@@ -172,5 +174,14 @@ def nest_about(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units:
     energy.prepare()
     loc, root = np.asarray(loc, float), np.asarray(root, float)
     unit = own_sds(energy, loc, root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0))
-    patterns = partitions(energy, loc, root, unit) if np.isfinite(unit).all() else ()
-    return next(filter(None, (_settled(energy, own, loc, unit, follows_units) for own in patterns)), None)
+    if not np.isfinite(unit).all():
+        return None
+    known = known_scales(energy.layout)
+    if (nest := _settled(energy, known, loc, unit, follows_units)) is None:
+        others = unit * ~np.isin(np.arange(len(loc)), known)
+        hidden = hidden_scales(energy, loc, lambda noise: noise * others, lambda slopes: slopes * others)
+    else:
+        first = nest.surrogate
+        hidden = hidden_scales(nest.energy, first.given.mean, first.offsets, first.whitened)
+    later = _settled(energy, np.union1d(known, hidden), loc, unit, follows_units) if len(hidden) else None
+    return later or nest

@@ -1,14 +1,15 @@
 """Sorting a model's coordinates into scales, locals and a core."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.sparsity import colouring, elimination_order, find_links, graph_of
-from numpyro_gvi.tracing.layout import SMALL_SITE
+from numpyro_gvi.tracing.layout import SMALL_SITE, Layout
+
+_Linear = Callable[[np.ndarray], np.ndarray]
 
 # Each scale costs a factorisation at each step of their search.
 _MOST_SCALES = 12
@@ -58,35 +59,35 @@ def own_sds(energy: Energy, point: np.ndarray, guess: np.ndarray) -> np.ndarray:
     return np.where(np.abs(curvature) > 0, np.sqrt(guess / (np.abs(curvature) + 1e-300)), guess)
 
 
-def _scales(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> Iterator[np.ndarray]:
-    """The small sites with bounds, and the real coordinates that act like them, as a log-scale does.
+def _small_reals(layout: Layout) -> list[str]:
+    return [k for k, own in layout.latents.items() if own.is_linear and k not in layout.effects]
 
-    Far from the optimum a location may act so too. So next come only those that are known to be scales.
+
+def known_scales(layout: Layout) -> np.ndarray:
+    """The small sites with bounds, and the real ones that set a prior's spread."""
+    spreads = set().union(*(own.spread_parents for own in layout.latents.values()))
+    real = layout.indices(k for k in _small_reals(layout) if k in spreads)
+    return np.sort(np.concatenate([layout.indices(layout.bounded), real])[:_MOST_SCALES])
+
+
+def hidden_scales(energy: Energy, loc: np.ndarray, colour: _Linear, whiten: _Linear) -> np.ndarray:
+    """The other real coordinates that act as scales, as the log of the noise's does.
+
+    ``colour`` takes rows of noise to offsets under a Gaussian that holds the `known_scales`, and ``whiten``
+    is its transpose. The others follow each move, so a location that they can undo changes nothing.
     """
-    layout, places, sensitivities = energy.layout, np.arange(len(loc)), []
-    bounded = layout.indices(layout.bounded)[:_MOST_SCALES]
-    small = [k for k, own in layout.latents.items() if own.is_linear and k not in layout.effects]
-    real, signs = layout.indices(small), np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, len(loc)))
-    spreads = layout.indices(
-        k for k in small if any(k in own.spread_parents for own in layout.latents.values())
-    )
+    known, sensitivities = known_scales(energy.layout), []
+    real = np.setdiff1d(energy.layout.indices(_small_reals(energy.layout)), known)
     for index in real:
-        # Roots of the covariance given the scales: in the way that this coordinate moves, and in all others.
-        if root.ndim == 1:
-            move = unit * (places == index)
-            others = scipy.sparse.diags_array(unit * ~np.isin(places, [*bounded, index]))
-        else:
-            axes = np.linalg.qr(root[[*bounded, index]].T)[0]
-            move, others = root @ axes[:, -1], root - root @ axes @ axes.T
-        ahead, behind = (energy.expansion(loc + way * move, signs @ others.T).products for way in (1, -1))
-        sensitivities.append(
-            np.inf if index in spreads else np.sum(((ahead - behind) / 2 @ others) ** 2) / _PROBES
-        )
+        way = whiten(1.0 * (np.arange(len(loc)) == index)[None])
+        way /= np.linalg.norm(way)
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, way.size))
+        move, probes = colour(way)[0], colour(signs - signs @ way.T * way)
+        ahead, behind = (energy.expansion(loc + side * move, probes).products for side in (1, -1))
+        change = whiten((ahead - behind) / 2)
+        sensitivities.append(np.sum((change - change @ way.T * way) ** 2) / _PROBES)
     ranked = np.argsort(np.nan_to_num(sensitivities))[::-1][: np.sum(np.array(sensitivities) > _SENSITIVE)]
-    chosen = np.concatenate([bounded, real[ranked]])[:_MOST_SCALES]
-    yield np.sort(chosen)
-    if not (is_known := np.isin(chosen, [*bounded, *spreads])).all():
-        yield np.sort(chosen[is_known])
+    return real[ranked][: _MOST_SCALES - len(known)]
 
 
 def narrow_root(energy: Energy, point: np.ndarray, unit: np.ndarray, term: np.ndarray) -> np.ndarray:
@@ -108,17 +109,8 @@ def _narrow_term(energy: Energy, point: np.ndarray, unit: np.ndarray) -> np.ndar
     return term if narrow_root(energy, point, unit, term).shape[1] < _PROBES else 0 * term
 
 
-def partitions(energy: Energy, loc: np.ndarray, root: np.ndarray, unit: np.ndarray) -> Iterator[Pattern]:
-    """Those worth a try, the likeliest first. ``unit`` has the `own_sds`."""
-    for scales in _scales(energy, loc, root, unit):
-        if (pattern := _partition(energy, loc, scales, unit)) is None:
-            return
-        if len(pattern.rest):
-            yield pattern
-
-
-def _partition(energy: Energy, loc: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> Pattern | None:
-    """None if too many coordinates are densely linked."""
+def partition(energy: Energy, loc: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> Pattern | None:
+    """None if too many coordinates are densely linked. ``unit`` has the `own_sds`."""
     layout = energy.layout
     # At the centre itself, symmetry can make a link vanish.
     point = loc + unit * np.random.default_rng(0).standard_normal(len(loc)) / 2

@@ -50,6 +50,8 @@ class Result:
     error: float | None = None
     findings: tuple[Finding, ...] = ()
     power_curve: PowerCurve | None = None
+    #: The sites whose rows a sound fit has judged.
+    screened: tuple[str, ...] = ()
     calibration: Calibration | None = None
     check: Check | None = None
     #: What the curvature of a hierarchy showed, if the guide was placed by that.

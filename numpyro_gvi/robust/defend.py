@@ -1,8 +1,7 @@
 """A robust fit: its power and the rules for its rows before the first step, and a second try if it fails."""
 
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,17 +33,11 @@ from numpyro_gvi.robust.feedback import mended_problem, without_feedback
 from numpyro_gvi.robust.probing import Spread, can_probe
 from numpyro_gvi.robust.rescue import blur_for, exact_fit, from_the_plain_fit
 from numpyro_gvi.robust.rounding import Rounding
+from numpyro_gvi.robust.rules import rules_for
 from numpyro_gvi.robust.screening import Screened, convicted_by_the_rest, screened, with_groups_back
 from numpyro_gvi.robust.split_likelihood import censored_by_hand
 from numpyro_gvi.robust.surprise import Rows, Surprises, most_by_chance
-from numpyro_gvi.tracing.layout import Layout
 
-# In nats: what the rows that inform a latent must gain together, for it to stay with them under any prior.
-_HOLD = 16.0
-# A row whose weight in the sound fit is below this is not vouched for.
-_SOUND = 0.5
-# Some outliers with less weight than this have none.
-_IGNORED = 0.01
 # A row was given up if the fit's own uncertainty explains all but this share of its surprise.
 _EXPLAINED = 0.25
 
@@ -137,39 +130,6 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     ), ordinary
 
 
-def _has_a_latent_for_each_row(layout: Layout, name: str) -> bool:
-    site = layout.observed[name]
-    parents = layout.latents.keys() & set().union(*site.parameter_parents)
-    return sum(layout.latents[k].size for k in parents) >= math.prod(site.shape + site.event_shape)
-
-
-def _rules(
-    objective: Objective, found: Screened, ordinary: Rows, chosen: list[str], rounded: Rows
-) -> dict[str, Rows]:
-    """A sound row's power falls as its leverage rises. An outlier with unusual covariates has no weight."""
-    layout, trusted, kept = found.fit.energy.layout, {}, {}
-    losses: dict[str, Any] = objective.losses(layout)
-    for name in (name for name in objective.defended_sites(layout) if losses[name].power > 0):
-        # A row gains about 1 / power, and a latent rests on about 1 / leverage rows.
-        excess = np.maximum(_HOLD * float(losses[name].power) * found.surprises.leverages[name], 1)
-        # Any share of a robust loss would shrink the noise without end onto rows that can be fitted exactly.
-        may_be_exact = name in rounded or _has_a_latent_for_each_row(layout, name)
-        trusted[name] = (found.weights[name] > _SOUND) * (1.0 if may_be_exact else 1 - 1 / excess)
-        kept[name] = np.where(found.outliers[name], ordinary.get(name, 1.0), 1.0)
-        # Under the β-loss, even a row with no weight left widens the noise a little. And one with a latent
-        # of its own digs a narrow well in that latent's tail, which has no mass but slows the chains.
-        is_dropped = (name in chosen) | (found.surprises.leverages[name] >= 1)
-        log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
-        kept[name] *= ~found.barred.get(name, np.False_)
-        kept[name] *= ~(found.outliers[name] & is_dropped & (log_weights < np.log(_IGNORED)))
-    # A rule that changes no row is left out, so that such a fit compiles nothing new.
-    dtype = found.fit.energy.dtype
-    return {
-        "trusted": {name: own.astype(dtype) for name, own in trusted.items() if own.any()},
-        "ordinary": {name: own.astype(dtype) for name, own in kept.items() if np.any(own < 1)},
-    }
-
-
 def _begun_at(problem: Problem, pilot: _Pilot, found: Screened, is_changed: bool) -> Problem:
     """From the sound fit, unless the user or the pilot's own fit says where to begin."""
     program, start = problem.stepper.program, pilot.start
@@ -211,7 +171,7 @@ def defended(problem: Problem, asked: Objective, solve: Solve) -> Result:
             problem = mended_problem(problem, first, found)
     objective = problem.objective.with_power(layout, choosing, curve.chosen) if curve else problem.objective
     rounded = pilot.rounding.blur if pilot and pilot.rounding else {}
-    rules = _rules(objective, found, ordinary, choosing, rounded) if found else {}
+    rules = rules_for(objective, found, ordinary, choosing, rounded) if found else {}
     objective = objective.with_rules(blur={}) if rounded else objective
     is_changed = curve is not None or any(rules.values())
     problem = problem.changed(objective=objective.with_rules(**rules))
@@ -223,7 +183,8 @@ def defended(problem: Problem, asked: Objective, solve: Solve) -> Result:
     else:
         result = solve(problem)
     result = from_the_plain_fit(result, problem, solve) if robust else result
-    return result.adding(*(found.findings if found else ()), power_curve=curve)
+    result = result.adding(*found.findings, screened=tuple(sites)) if found else result
+    return result.adding(power_curve=curve)
 
 
 def doubts(result: Result) -> list[Finding]:
@@ -242,8 +203,8 @@ def doubts(result: Result) -> list[Finding]:
 
 def _given_up(result: Result, robust: list[str]) -> Iterator[Finding]:
     fitted = result.own
-    # Where rows are trusted, only those that the others contradict can have been discounted.
-    unruled = [name for name in robust if name not in fitted.objective.rules.trusted]
+    # Where rows were screened, only those that the others contradict can have been discounted.
+    unruled = [name for name in robust if name not in result.screened]
     sites = [k for k in unruled if hasattr(fitted.losses[k], "power") and result.rows[k].discounted.any()]
     if not sites or (spread := Spread.of_guide(fitted)) is None:
         return

@@ -21,6 +21,7 @@ from numpyro_gvi.robust.surprise import (
     most_by_chance,
     surprises_at,
     too_rare,
+    width_of,
 )
 
 # A round costs a fit. They end once this share of the outliers or less changes sides.
@@ -88,6 +89,20 @@ def plain_fit(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | Non
     )
 
 
+def _outvoted(surprises: Surprises, weights: Rows) -> Rows:
+    """The surprises, less those of outliers that would outnumber the rows that can check them.
+
+    Each latent uses up a row. Else one row of every pair could be called wrong, with no noise in the other.
+    """
+    found = dict(surprises.predictive)
+    for name, own in found.items():
+        if not surprises.energy.layout.has_a_latent_for_each_value(name):
+            spare = np.sum(~np.isnan(own)) - np.sum(weights[name] * surprises.leverages[name])
+            ranks = np.argsort(np.argsort(-own, None)).reshape(own.shape)
+            found[name] = own * (ranks < spare / 2)
+    return found
+
+
 def _iterated(
     energy: Energy, weights: Rows, start: tuple[np.ndarray, np.ndarray], convicted: Rows, by_steps: Any
 ) -> Screened | None:
@@ -97,7 +112,7 @@ def _iterated(
         if (fit := plain_fit(plain, *start) or (by_steps and by_steps(plain))) is None:
             break
         surprises, before, start = Surprises(energy, list(weights), fit), weights, (fit.loc, fit.root)
-        outliers, weights = _outliers(energy, surprises.predictive, convicted), {}
+        outliers, weights = _outliers(energy, _outvoted(surprises, before), convicted), {}
         for name, rows in outliers.items():
             # A small group comes back by Student's weights, so that its own rows can outvote a wild one.
             limit = most_by_chance(energy, name)
@@ -134,7 +149,10 @@ def _without_hidden_ones(found: Screened, convicted: Rows) -> Screened:
 def _price(energy: Energy, name: str, rows: np.ndarray, unusual: Any) -> Any:
     """Of calling each of these rows an outlier, as a surprise. No search chose the ``unusual`` ones."""
     count = max(rows.sum(), 1)
-    return 1 / 2 + _CHEAP * (most_by_chance(energy, name) - np.log(count)) + ~unusual * np.log(_ODDS) / count
+    typical = width_of(energy, name) / 2
+    return (
+        typical + _CHEAP * (most_by_chance(energy, name) - np.log(count)) + ~unusual * np.log(_ODDS) / count
+    )
 
 
 def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Screened:
@@ -145,9 +163,13 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
     """
     fit, energy, there = found.fit, found.surprises.energy, found.surprises.predictive
     untried = {name: rows & ~convicted.get(name, np.False_) for name, rows in found.outliers.items()}
+
+    def are_mild(rows: Rows, surprises: Rows) -> Rows:
+        return {k: own & (surprises[k] < MILD * most_by_chance(energy, k)) for k, own in rows.items()}
+
     wider, mild = fit, {name: np.zeros_like(rows) for name, rows in untried.items()}
     for _ in range(_WAVES if energy.cost <= COSTLY else 0):
-        new = {k: rows & (there[k] < MILD * most_by_chance(energy, k)) for k, rows in untried.items()}
+        new = are_mild(untried, there)
         if not any(rows.any() for rows in new.values()):
             break
         mild, untried = {k: mild[k] | new[k] for k in new}, {k: untried[k] & ~new[k] for k in new}
@@ -158,8 +180,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
         wider, rows = reached, energy.at(reached.loc[None]).rows
         there = {k: own[0] for k, own in surprises_at(energy, list(mild), wider.loc[None]).items()}
         # A lone row was judged at the right odds already, unless it is the first of a tail.
-        tail = (mild[k] | untried[k] & (there[k] < MILD * most_by_chance(energy, k)) for k in mild)
-        if sum(map(np.sum, tail)) < 2:
+        if sum(map(np.sum, [*mild.values(), *are_mild(untried, there).values()])) < 2:
             break
         cost = (wider.history[-1] - fit.history[-1]) / energy.inputs.strength
         for name, own in mild.items():

@@ -40,20 +40,20 @@ def surprises_at(energy: Energy, sites: list[str], points: np.ndarray) -> Rows:
     return {
         name: np.where(
             counts > 0,
-            _width(energy, name) / 2 - np.nan_to_num(own, nan=-1e30).clip(-1e30, 1e30) / _SMALL_POWER,
+            width_of(energy, name) / 2 - np.nan_to_num(own, nan=-1e30).clip(-1e30, 1e30) / _SMALL_POWER,
             np.nan,
         )
         for name, (own, counts) in found.items()
     }
 
 
-def _width(energy: Energy, name: str) -> int:
+def width_of(energy: Energy, name: str) -> int:
     return math.prod(energy.layout.observed[name].event_shape)
 
 
 def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
     """About the chance of so much surprise: exact for an exponential tail, and too large for a Normal one."""
-    return scipy.special.gammaincc((_width(energy, name) + 1) / 2, np.maximum(surprises, 0))
+    return scipy.special.gammaincc((width_of(energy, name) + 1) / 2, np.maximum(surprises, 0))
 
 
 def too_rare(chances: np.ndarray) -> np.ndarray:
@@ -72,7 +72,7 @@ def too_rare(chances: np.ndarray) -> np.ndarray:
 def most_by_chance(energy: Energy, name: str) -> float:
     """The surprise at which a lone row is `too_rare`."""
     rows = math.prod(energy.layout.observed[name].shape)
-    return scipy.special.gammainccinv((_width(energy, name) + 1) / 2, _FALSE_DISCOVERIES / rows)
+    return scipy.special.gammainccinv((width_of(energy, name) + 1) / 2, _FALSE_DISCOVERIES / rows)
 
 
 def _at_the_peak(far: np.ndarray, places: np.ndarray, centre: np.ndarray, limit: float) -> np.ndarray:
@@ -153,5 +153,5 @@ class Surprises:
             rise = 2 * (mean - self.at_centre[name])
             # Without a nest the noise's own scale varies too. That part grows with the surprise.
             rise /= 1 if self.fit.nest else np.maximum(self.at_centre[name], 1)
-            found[name] = np.nan_to_num(rise / _width(self.energy, name)).clip(0, 1)
+            found[name] = np.nan_to_num(rise / width_of(self.energy, name)).clip(0, 1)
         return found

@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 # A guess at those of a loop whose length is not known, such as an ODE's solver.
 _TURNS = 30
+_EXPONENTIALS = ("exp", "exp2", "pow", "logistic")
 
 
 def _is_jaxpr(value: Any) -> bool:
@@ -96,6 +97,21 @@ def provenance_in_scans(fn: Callable[[dict[str, Any]], Any], inputs: dict[str, A
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(inputs)
     found = _reached(_open(traced), [frozenset([name]) for name in sorted(inputs)])
     return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+
+def exponentiated(fn: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> set[str]:
+    """The inputs that pass through an exponential on their way to the result, before they meet any other."""
+    jaxpr, found = _open(jax.make_jaxpr(fn)(inputs)), set()
+    reads = {id(own): {name} for own, name in zip(jaxpr.invars, sorted(inputs), strict=True)}
+    for equation in with_results(jaxpr, jaxpr.outvars).eqns:
+        names = set().union(*(reads.get(id(own), ()) for own in equation.invars))
+        reads |= dict.fromkeys(map(id, equation.outvars), names)
+        inner = (
+            own for part in jax.tree.leaves(equation.params) if _is_jaxpr(part) for own in equations(part)
+        )
+        if len(names) == 1 and any(own.primitive.name in _EXPONENTIALS for own in (equation, *inner)):
+            found |= {k for k in names if equation.outvars[0].aval.size <= np.size(inputs[k])}
+    return found
 
 
 class Sources:

@@ -16,7 +16,7 @@ from numpyro.distributions.transforms import Transform, ZeroSumTransform
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.gaussian_forms import same_map
-from numpyro_gvi.tracing.jaxprs import provenance_in_scans
+from numpyro_gvi.tracing.jaxprs import exponentiated, provenance_in_scans
 from numpyro_gvi.tracing.model_run import ModelRun, is_continuous_latent, is_latent, scale_of, to_support
 from numpyro_gvi.tracing.plates import Subsampled, subsampled_plates
 from numpyro_gvi.tracing.private import is_scanned, provenance
@@ -50,6 +50,8 @@ class Latent:
     subsampled: bool
     #: Whether its elements are independent given its parents.
     is_elementwise: bool
+    #: Whether the model exponentiates it by itself, as it does the log of a scale.
+    is_logarithm: bool
 
     @property
     def size(self) -> int:
@@ -125,8 +127,9 @@ class Layout:
 
     @property
     def bounded(self) -> list[str]:
-        """The small sites with bounds, the smallest first: scales, shares and correlations."""
-        found = (own for own in self.latents.values() if not own.is_linear and own.size <= SMALL_SITE)
+        """The small sites with bounds, and logs of such, the smallest first: scales, shares, correlations."""
+        latents = self.latents.values()
+        found = (own for own in latents if own.is_logarithm or (not own.is_linear and own.size <= SMALL_SITE))
         return [own.name for own in sorted(found, key=lambda own: own.size)]
 
     def pack(self, values: dict[str, Array], names: Iterable[str] | None = None) -> Array:
@@ -142,6 +145,11 @@ class Layout:
     def joins_rows(self) -> bool:
         """Whether the sum over discrete latents leaves one term for all the data."""
         return bool(self.discrete) and not self.mixtures
+
+    def has_a_latent_for_each_value(self, name: str) -> bool:
+        site = self.observed[name]
+        parents = self.latents.keys() & set().union(*site.parameter_parents)
+        return sum(self.latents[k].size for k in parents) >= math.prod(site.shape + site.event_shape)
 
     def indices(self, names: Iterable[str], among: Iterable[str] | None = None) -> np.ndarray:
         """Where the coordinates of ``names`` lie in the flat vector of ``among``."""
@@ -243,13 +251,26 @@ def _drop_unread_states(
             sources[name] = jax.tree.map(lambda own, unread=unread: own - unread, sources[name])
 
 
+def _logarithms(run: ModelRun, run_with: Callable[[dict[str, Array]], ModelRun]) -> set[str]:
+    """Among the few real numbers of a model that has many. ``exp(Normal)`` is fitted as a LogNormal is."""
+    sites = {name: site for name, site in run.sites.items() if is_continuous_latent(site)}
+    few = {k for k, site in sites.items() if jnp.size(site["value"]) <= FEW_REALS}
+    if few == set(sites) or not (real := {k for k in few if is_real(sites[k]["fn"].support)}):
+        return set()
+
+    def parameters(given: dict[str, Array]) -> list[Any]:
+        return [own.get("parameters", own.get("spread")) for own in _dependencies(run_with(given)).values()]
+
+    return real & exponentiated(parameters, {name: site["value"] for name, site in sites.items()})
+
+
 def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
     """Lay out the model that ``run_with`` runs at given values of some latents. Call it while tracing."""
     run = run_with({})
     values = {name: site["value"] for name, site in run.sites.items() if is_latent(site)}
     sources = provenance(lambda **given: _dependencies(run_with(given)), **values) if values else {}
     _drop_unread_states(sources, run, run_with)
-    plates = subsampled_plates(run.sites)
+    plates, logarithms = subsampled_plates(run.sites), _logarithms(run, run_with)
     latents, axes, shapes = {}, {}, {}
     for name, site in run.sites.items():
         if site["type"] == "deterministic":
@@ -274,6 +295,7 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
                 proper=not flat_prior and (mask is True or run.is_imputed(name)),
                 subsampled=any(plate.name in axes[name] for plate in plates),
                 is_elementwise=not innermost(site["fn"]).event_shape and not is_scanned(site),
+                is_logarithm=name in logarithms,
             )
     observed = {
         name: Observed(
