@@ -30,6 +30,7 @@ from numpyro_gvi.problem.stepper import RESERVED, Tracker, tracker_of
 from numpyro_gvi.result.finished import Ending, Result, Solve
 from numpyro_gvi.robust.defend import defended, doubts
 from numpyro_gvi.robust.tune import calibrates, check_choices, pilot_objective, tune
+from numpyro_gvi.robust.wild_groups import outlying_groups
 
 _INTERRUPTED = (
     "It was interrupted before it had made its choices and its check. To go on, call fit with "
@@ -65,10 +66,11 @@ def _stages(problem: Problem, asked: Objective, solve: Solve) -> Iterator[Result
     yield result
     result = result.adding(*doubts(result))
     yield result
-    if problem.request.checks:
-        for checked in last_stages(result, solve):
-            yield checked
-        yield checked.adding(*prior_conflict(checked))
+    for checked in last_stages(result, solve) if problem.request.checks else [result]:
+        yield checked
+    yield checked.adding(
+        *outlying_groups(checked), *(prior_conflict(checked) if problem.request.checks else ())
+    )
 
 
 def fit(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:

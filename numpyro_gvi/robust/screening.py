@@ -89,20 +89,6 @@ def plain_fit(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | Non
     )
 
 
-def _outvoted(surprises: Surprises, weights: Rows) -> Rows:
-    """The surprises, less those of outliers that would outnumber the rows that can check them.
-
-    Each latent uses up a row. Else one row of every pair could be called wrong, with no noise in the other.
-    """
-    found = dict(surprises.predictive)
-    for name, own in found.items():
-        if not surprises.energy.layout.has_a_latent_for_each_value(name):
-            spare = np.sum(~np.isnan(own)) - np.sum(weights[name] * surprises.leverages[name])
-            ranks = np.argsort(np.argsort(-own, None)).reshape(own.shape)
-            found[name] = own * (ranks < spare / 2)
-    return found
-
-
 def _iterated(
     energy: Energy, weights: Rows, start: tuple[np.ndarray, np.ndarray], convicted: Rows, by_steps: Any
 ) -> Screened | None:
@@ -112,7 +98,7 @@ def _iterated(
         if (fit := plain_fit(plain, *start) or (by_steps and by_steps(plain))) is None:
             break
         surprises, before, start = Surprises(energy, list(weights), fit), weights, (fit.loc, fit.root)
-        outliers, weights = _outliers(energy, _outvoted(surprises, before), convicted), {}
+        outliers, weights = _outliers(energy, surprises.predictive, convicted), {}
         for name, rows in outliers.items():
             # A small group comes back by Student's weights, so that its own rows can outvote a wild one.
             limit = most_by_chance(energy, name)

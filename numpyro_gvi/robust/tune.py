@@ -9,7 +9,7 @@ from numpyro_gvi.result.finished import Result, Solve
 from numpyro_gvi.result.row_terms import require_rows, require_smooth_guide
 from numpyro_gvi.robust.automatic_power import PILOT
 from numpyro_gvi.robust.calibration import calibrate
-from numpyro_gvi.robust.wild_groups import check_groups, outlying_groups, unmasked
+from numpyro_gvi.robust.wild_groups import check_groups, unmasked
 
 
 def calibrates(asked: Objective) -> bool:
@@ -55,4 +55,4 @@ def tune(asked: Objective, result: Result, solve: Solve) -> Result:
         require_smooth_guide(result.fitted, 'weight="calibrated"')
         result, calibration, more = calibrate(result, sites, solve)
         result, notes = result.adding(calibration=calibration), notes + more
-    return result.adding(*notes, *outlying_groups(result))
+    return result.adding(*notes)

@@ -206,7 +206,7 @@ def outlying_groups(result: Result) -> Iterator[Finding]:
         return
     rows = result.rows if result.problem.objective.redescends(layout) else {}
     discounted = sum(np.sum(site.weights < DISCOUNTED) for site in rows.values())
-    for level, effects in zip(levels, effects_of(result.own, levels), strict=True):
+    for level, effects in zip(levels, effects_of(result.fitted, levels), strict=True):
         suspects = suspects_among(effects.standardised)
         if not suspects.certain.any() and discounted < _WHOLE_GROUP:
             continue
