@@ -108,6 +108,13 @@ def test_spikes_that_feed_the_next_row_do_no_harm(model, args):
     assert "its own prediction stands in" in str(posterior)
 
 
+@pytest.mark.slow
+def test_a_spike_in_the_last_row_beside_one_in_the_initial_value():
+    posterior = fit(sliced, CLEAN + 100 * np.isin(np.arange(300), [0, 299]), loss=BetaLoss("auto"))
+    mean, sd = posterior.summary().loc["rho", ["mean", "sd"]]
+    assert abs(mean - LEAST_SQUARES) < sd and posterior.observation_weights()["y"][-1] < 0.1
+
+
 def three_lags(y):
     a, sigma = numpyro.sample("a", dist.Normal().expand([3])), numpyro.sample("sigma", dist.HalfNormal(2))
     numpyro.sample("y", dist.Normal(a[0] * y[2:-1] + a[1] * y[1:-2] + a[2] * y[:-3], sigma), obs=y[3:])

@@ -41,7 +41,7 @@ class Candidates(NamedTuple):
     trimmed: Any = None
     #: For each, a root of its covariance, if it is a fit.
     bases: Any = None
-    #: So many of the last come from other minima of the log-loss.
+    #: So many of the last are reweighted from elsewhere: another minimum, or the typical point.
     rivals: int = 0
 
 
@@ -130,6 +130,9 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
             lambda own: trimmed(own, REWEIGHTINGS - 1), jax.tree.map(lambda x: x[best], rough)
         )
         fits = jax.tree.map(lambda *parts: xp.concatenate(parts), fits, more)
+    else:
+        # Gross errors can take the plain fit so far that no reweighting leads back.
+        rivals.append(at_rest(typical, {}))
     energies = xp.where(np.arange(len(fits.point)) < Weighting.TRIMMED, np.inf, fits.energy)
     for rival in map(softened, rivals):
         fits = jax.tree.map(lambda old, new: xp.concatenate([old, new[None]]), fits, rival)

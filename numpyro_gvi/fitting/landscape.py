@@ -1,7 +1,8 @@
 """The energies that the search for a start minimises."""
 
+import copy
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,8 @@ from numpyro_gvi.tracing.program import Params
 _SCATTERED = 128
 # A larger power resists more outliers. The one that checks a fit is larger by this, and at least `_FIRM`.
 _FIRMER_BY, _FIRM = 0.25, 0.5
+# In logs: a noise that is so far below its prior's typical value may be on its way to 0.
+_SUNKEN = 6.0
 
 
 #: Fits to a few rows at random, or draws from the prior, from which a robust loss is minimised.
@@ -56,17 +59,18 @@ def has_free_latents(layout: Layout) -> bool:
     )
 
 
-def _springs(layout: Layout) -> np.ndarray:
+def _springs(layout: Layout, is_wary: bool = False) -> np.ndarray:
     """For each coordinate, the stiffness of a spring that keeps a scale near its typical value.
 
     A joint mode ignores volume, which pulls on a scale with a force of up to one for each effect. So the
     scale of non-centred effects would run off, and the noise would sink to 0 if the effects can fit its rows.
+    If it ``is_wary``, all effects may serve the rows of one of several noises, as a factor's scores do.
     """
     effects = set(layout.effects)
     count = sum(layout.latents[name].size for name in effects)
     parents = (own for site in layout.observed.values() for own in site.parameter_parents)
     noises = set().union(*(own for own in parents if not own & effects)) & set(layout.bounded)
-    noises = {name for name in noises if 2 * count * layout.latents[name].size < layout.rows}
+    noises = {k for k in noises if 2 * count * (layout.latents[k].size if is_wary else 1) < layout.rows}
     springs = np.zeros(layout.size, np.float32)
     springs[layout.indices(name for name in layout.bounded if name not in noises)] = count
     return springs
@@ -200,6 +204,15 @@ class Landscape:
             for k, own in weights.items()
         }
         return self.energy.log_loss(scaled)
+
+    def holding_sunken_noises(self, point: np.ndarray) -> Self | None:
+        """With more springs, if a noise has sunk at this point. Without need they would hide outliers."""
+        springs = _springs(self.layout, is_wary=True)[self.free]
+        if not np.any(self._offsets(point[self.free])[springs > self._springs] < -_SUNKEN):
+            return None
+        held = copy.copy(self)
+        held._springs = springs
+        return held
 
     def scatter(self) -> Any:
         """Points about the typical one: itself, and then at distances from 1 to the prior's own sd."""

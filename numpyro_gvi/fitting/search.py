@@ -300,5 +300,8 @@ def find_start(landscape: Landscape, own: Any = None, *, is_rough: bool = False)
     """
     own = landscape.steering.fetch(own)
     if landscape.layout.size > MOST_FOR_NEWTON:
-        return _by_descent(landscape, own, 0 if is_rough and not landscape.robust else _DESCENT)
-    return _by_newton(landscape, own)
+        start = _by_descent(landscape, own, 0 if is_rough and not landscape.robust else _DESCENT)
+    else:
+        start = _by_newton(landscape, own)
+    held = landscape.holding_sunken_noises(start.loc) if landscape.xp is np else None
+    return find_start(held, own, is_rough=is_rough) if held else start

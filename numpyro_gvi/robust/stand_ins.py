@@ -223,9 +223,8 @@ def until_the_next(changes: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     owners = np.maximum.accumulate(np.where(wrong, places, -1), axis)
     owners = np.where(along(np.arange(wrong.shape[axis]), axis, wrong.ndim) > 0, np.roll(owners, 1, axis), -1)
     counts = owners >= 0
-    return np.reshape(
-        [np.bincount(owners[counts], own[counts], wrong.size) for own in changes], changes.shape
-    )
+    sums = [np.bincount(owners[counts], own[counts], wrong.size) for own in changes]
+    return np.array(sums, float).reshape(changes.shape)
 
 
 def row_scores(energy: Energy, sites: list[str], loc: np.ndarray) -> Rows:
