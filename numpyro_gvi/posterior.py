@@ -377,7 +377,7 @@ class Posterior(Printed):
     def _response(self) -> LinearResponse:
         require_smooth_guide(self._live.result.own, "influence()")
         # The nested guide has too many parameters to differentiate in, and the same means to first order.
-        return LinearResponse(self._live.gaussian)
+        return LinearResponse(self._live.gaussian, self._live.result.problem.request.progress_bar)
 
     def bound(
         self,

@@ -321,9 +321,9 @@ def test_a_well_that_few_particles_miss():
         )
 
     y = np.random.default_rng(0).normal(size=(10, 40))
-    call = partial(
-        GVI(model, loss=BetaLoss(0.5)).exact, KEY, y, method="smc", num_chains=2, progress_bar=False
-    )
+    # The automatic weight as a number, so that no row gets a share of the log-loss, which has no well.
+    loss = BetaLoss(0.5, weight=1.5**0.5 * (2 * np.pi) ** 0.25)
+    call = partial(GVI(model, loss=loss).exact, KEY, y, method="smc", num_chains=2, progress_bar=False)
     with pytest.warns(findings.MissedMass, match="Raise num_samples, or tighten the priors"):
         call(1000.0, num_samples=200)
     is_sound(call(1000.0, num_samples=1000), mu=0)

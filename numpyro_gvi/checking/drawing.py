@@ -29,6 +29,8 @@ FOR_A_CHECK, FOR_A_FIT = 1e9, 1e10
 _MOST_DRAWS, MOST_NUMBERS = 8192, 2**26
 # Chains whose draws are worth less than this share start again with longer paths, so many times at most.
 _SLOW, _RETRIES = 0.06, 3
+# Chains that would end with a note of divergences have so many more tries, with shorter steps.
+_LAST_TRIES = 2
 # Chains that have not met after so many calls will not.
 _HOPELESS = 50_000
 _BATCHES, _MOST_WATCHED = 64, 1000
@@ -92,14 +94,14 @@ def draw(sampler: Sampler, budget: float, progress_bar: bool = False) -> Drawn:
                 break
             sampler.learn(*sampler.tune(count))
             bar.update(count)
-        for retries in range(_RETRIES, -1, -1):
+        for tries in range(_RETRIES + _LAST_TRIES + 1):
             sampler.tune(8)
             for drawn, moves in _looks(sampler, price, budget, bar):
-                is_rough = moves.diverging.mean() > _DIVERGING / 2
-                is_slow = (
-                    len(moves.diverging) > 64 and min(drawn.effective.values()) < _SLOW * moves.diverging.size
-                )
-                if (is_rough or is_slow) and retries and sampler.calls * price < budget / 3:
+                is_early, least = tries < _RETRIES, min(drawn.effective.values())
+                is_rough = moves.diverging.mean() > _DIVERGING / (2 if is_early else 1)
+                is_slow = is_early and len(moves.diverging) > 64 and least < _SLOW * moves.diverging.size
+                may_retry = tries < _RETRIES + _LAST_TRIES and sampler.calls * price < budget / 3
+                if (is_rough or is_slow) and may_retry:
                     sampler.lengthen(2 if is_slow else 1, is_rough)
                     break
             else:

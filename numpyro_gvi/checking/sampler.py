@@ -199,7 +199,7 @@ class Sampler:
     def lengthen(self, factor: float, is_rough: bool) -> float:
         """Ask for longer paths, and for shorter steps where those diverge. It gives the paths' growth."""
         before, self.path = self.path, max(self.path, min(factor * self.path, _MOST_STEPS * self.step))
-        self.acceptance = min((1 + self.acceptance) / 2, 0.98) if is_rough else self.acceptance
+        self.acceptance = min((1 + self.acceptance) / 2, 0.995) if is_rough else self.acceptance
         return self.path / before
 
     def learn(self, spots: Spot, moves: Move) -> None:

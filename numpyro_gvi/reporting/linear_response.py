@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from tqdm import tqdm
 
 from numpyro_gvi.divergences.ipm import IPM
 from numpyro_gvi.errors import GVIError
@@ -163,8 +164,9 @@ def _new_parts(fitted: Fitted, name: str, old: Observation, new: Observation, ke
 class LinearResponse:
     """A fit, linearised in the weights of rows. Its *steps* are changes of the parameters with H = 1."""
 
-    def __init__(self, fitted: Fitted) -> None:
+    def __init__(self, fitted: Fitted, progress_bar: bool = False) -> None:
         _check(fitted)
+        self._shows_progress = progress_bar
         self.fitted, names = fitted, _free_names(fitted)
         self.holds_scales = len(names) < len(fitted.program.param_shapes)
         parameters, rows = _size(fitted, names), fitted.layout.rows + fitted.layout.size
@@ -229,8 +231,10 @@ class LinearResponse:
         # A scale's raw parameters are far from linear, so a long way in them is taken in a shorter step.
         curved = np.isin(self._owners(), [slot.scale for slot in slots_of(self.fitted.program) if slot.dense])
         lengths = _STEP / np.maximum(1, np.abs(basis[:, curved]).max(1, initial=0))[:, None]
-        changes = np.concatenate([lengths * basis, -lengths * basis]).astype(self.noise.normal.dtype)
-        ahead, behind = np.split(np.asarray(_gradients(self.fitted, self.noise, changes), float), 2)
+        changes = np.stack([lengths * basis, -lengths * basis], 1).astype(self.noise.normal.dtype)
+        pairs = tqdm(changes, "Differentiating", disable=not self._shows_progress, delay=1, leave=False)
+        found = [np.asarray(_gradients(self.fitted, self.noise, pair), float) for pair in pairs]
+        ahead, behind = np.stack(found, 1)
         hessian = (ahead - behind) / (2 * lengths) @ basis.T
         if not np.isfinite(hessian).all():
             raise GVIError(

@@ -123,6 +123,7 @@ class Surprises:
         """With the fit's own uncertainty allowed for."""
         found = {}
         for name, drawn in self._at(self.noise).items():
+            drawn = (drawn.T + self._doubts).T
             # One draw may hit a narrow likelihood by luck, so the best is left out.
             drawn, limit = np.partition(drawn, 1, 0)[1:], most_by_chance(self.energy, name)
             by_draws = drawn[0] - np.log(np.exp(drawn[0] - drawn).mean(0))
@@ -136,6 +137,16 @@ class Surprises:
                 least = np.fmin(least, np.min(far + places**2 / 2, 0)) if self.fit.nest else least
                 own[is_narrow] = np.fmin(own[is_narrow], least)
         return found
+
+    @cached_property
+    def _doubts(self) -> np.ndarray:
+        """Minus the log of each draw's weight. The other rows may rule out some of a nest's draws."""
+        if self.fit.nest is None:
+            return np.zeros(len(self.noise), self.energy.dtype)
+        points, log_volumes, _ = self.frame(self.noise)
+        excess = self.fit.energy.values(points) - log_volumes - np.sum(self.noise**2, 1) / 2
+        doubts = np.nan_to_num(excess - np.nanmedian(excess), nan=1e30).clip(0, 1e30)
+        return (doubts + np.log(np.exp(-doubts).mean())).astype(self.energy.dtype)
 
     @cached_property
     def _along_lines(self) -> tuple[Rows, Rows]:

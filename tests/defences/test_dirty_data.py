@@ -206,7 +206,8 @@ def test_gross_errors_do_not_make_a_mild_row_an_outlier():
 
 @slow
 @pytest.mark.parametrize("seed", range(3))
-def test_a_spline_under_a_log_link_does_not_take_in_a_gross_error(seed):
+@pytest.mark.parametrize(("wrong", "factor"), [(1, 100), (3, 20)])
+def test_a_spline_under_a_log_link_does_not_take_in_gross_errors(wrong, factor, seed):
     random = np.random.default_rng(seed)
     x, wind = random.uniform(size=120), random.normal(10, 3.5, 120)
     basis = interpolate.BSpline.design_matrix(x, np.r_[0, 0, 0, np.linspace(0, 1, 10), 1, 1, 1], 3).toarray()
@@ -218,9 +219,12 @@ def test_a_spline_under_a_log_link_does_not_take_in_a_gross_error(seed):
         shape = sample("shape", dist.LogNormal(1, 1))
         sample("y", dist.Gamma(shape, shape / jnp.exp(level)), obs=y)
 
-    clean, dirty = fit(model, y), fit(model, y * np.where(np.arange(120), 1, 100), loss=BetaLoss("auto"))
+    clean, dirty = (
+        fit(model, y),
+        fit(model, y * np.where(np.arange(120) < wrong, factor, 1), loss=BetaLoss("auto")),
+    )
     clean, found = (own.summary(["tau", "b", "shape"]) for own in (clean, dirty))
-    assert discounted(dirty) == [0] and np.all(abs(found["mean"] - clean["mean"]) < clean["sd"])
+    assert discounted(dirty) == [*range(wrong)] and np.all(abs(found["mean"] - clean["mean"]) < clean["sd"])
 
 
 def mistyped(seed, rows, slope, share, size):
