@@ -60,7 +60,11 @@ def own_sds(energy: Energy, point: np.ndarray, guess: np.ndarray) -> np.ndarray:
 
 
 def _small_reals(layout: Layout) -> list[str]:
-    return [k for k, own in layout.latents.items() if own.is_linear and k not in layout.effects]
+    return [
+        k
+        for k, own in layout.latents.items()
+        if own.is_linear and k not in {*layout.effects, *layout.bounded}
+    ]
 
 
 def known_scales(layout: Layout) -> np.ndarray:

@@ -18,6 +18,15 @@ from numpyro_gvi.tracing.data_checks import observed_values
 _COARSE = 0.22
 # A row with less weight than this is far from the fit, however it was rounded.
 _FAR = 0.01
+# In steps: within so many of the middle, floats keep a value this close to its place.
+_NEAR_STEPS, _OFF_THE_GRID = 20, 0.01
+
+
+def _is_a_grid(values: np.ndarray, step: float) -> bool:
+    """Replicates that agree are tied too, but their gaps say nothing of the rounding."""
+    steps = (values - np.quantile(values, 1 / 2, method="lower")) / step
+    is_near = np.abs(steps) < _NEAR_STEPS
+    return bool(np.mean(np.abs(steps - np.round(steps))[is_near] < _OFF_THE_GRID) > 3 / 4)
 
 
 class Rounding:
@@ -34,7 +43,7 @@ class Rounding:
             if site.has_atoms or site.event_shape:
                 continue
             values = np.broadcast_to(observed[name], site.shape)
-            if not (step := rounding_step(values[counted])):
+            if not (step := rounding_step(values[counted])) or not _is_a_grid(values[counted], step):
                 continue
             sharpness = np.median(rows.log_densities[0][counted]) + math.log(step)
             if not sharpness < math.log(_COARSE):
@@ -56,9 +65,8 @@ class Rounding:
         for name, step in self._steps.items():
             for end in (-step / 2, step / 2):
                 moved = energy.with_rules(blur=blur | {name: blur[name] - self.blur[name] + end})
-                is_near = surprises_at(moved, [name], found.fit.loc[None])[name][0] < most_by_chance(
-                    energy, name
-                )
+                (there,) = surprises_at(moved, [name], found.fit.loc[None])[name]
+                is_near = there < most_by_chance(energy, name)
                 outliers[name], weights[name] = outliers[name] & ~is_near, np.where(is_near, 1, weights[name])
         return found._replace(outliers=outliers, weights=weights)
 

@@ -68,3 +68,11 @@ def test_tied_rows_with_no_noise_are_not_taken_for_rounded_ones():
     with pytest.warns(findings.ExactFit, match="All but row 7 of 'y'"):
         posterior = fit(regression, design(x), np.where(np.arange(30) == 7, 400, 3 + x), loss=BetaLoss(0.5))
     np.testing.assert_allclose(posterior.summary()["mean"][:2], [3, 1], atol=2e-3)
+
+
+@slow
+def test_the_gaps_between_duplicated_rows_are_no_rounding():
+    x = np.arange(12.0)
+    y = np.repeat(3 + 10 * x + 0.5 * np.random.default_rng(0).normal(size=12), 2) + 6 * (np.arange(24) == 7)
+    weights = fit(regression, design(np.repeat(x, 2)), y, loss=BetaLoss("auto")).observation_weights()["y"]
+    assert np.flatnonzero(weights < 0.1).tolist() == [7]

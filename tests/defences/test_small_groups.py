@@ -22,14 +22,15 @@ def assert_as_if_missing(model, y, names, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("groups", "size"), [(100, 2), (3000, 3)])
-def test_scales_that_are_written_as_logs(groups, size, seed):
+@pytest.mark.parametrize(("groups", "size", "centred"), [(100, 2, False), (3000, 3, True)])
+def test_scales_that_are_written_as_logs(groups, size, centred, seed):
     random, group = np.random.default_rng(seed), np.repeat(np.arange(groups), size)
     y = 50 + 4 * random.normal(size=groups)[group] + 3 * random.normal(size=len(group))
 
     def model(y, counted):
         tau, sigma = (jnp.exp(sample(name, dist.Normal(0, 2))) for name in ("log_tau", "log_sigma"))
-        mean = sample("mu", dist.Normal(0, 100)) + tau * sample("z", dist.Normal().expand([groups]))[group]
+        effects = sample("effects", dist.Normal(0, tau if centred else 1).expand([groups]))
+        mean = sample("mu", dist.Normal(0, 100)) + (1 if centred else tau) * effects[group]
         sample("y", dist.Normal(mean, sigma).mask(counted), obs=y)
 
     assert_as_if_missing(model, y, ["mu", "log_tau", "log_sigma"], seed)
