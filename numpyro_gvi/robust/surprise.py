@@ -28,8 +28,6 @@ _NEARER, _LOW = 30, 6
 ALONE = 0.5
 # Of the rows that are taken for outliers, about this share may be sound.
 _FALSE_DISCOVERIES = 0.1
-#: An outlier is mild within so many times the surprise that makes one, and gross beyond.
-MILD = 3.0
 
 
 def surprises_at(energy: Energy, sites: list[str], points: np.ndarray) -> Rows:
@@ -59,13 +57,14 @@ def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
 def too_rare(chances: np.ndarray) -> np.ndarray:
     """The rows that Benjamini and Hochberg's (1995) test rejects, and under half of all. NaN is no row.
 
-    Gross errors say nothing of how common mild ones are, so the test counts only the other rows.
+    Rows that it would reject alone are not counted. They say nothing of how common milder errors are, and
+    each ten of them would take one sound row from the tail.
     """
     ranked = np.sort(chances[~np.isnan(chances)])
     if not len(ranked):
         return np.zeros(chances.shape, bool)
     lone = _FALSE_DISCOVERIES / len(ranked)
-    passes = ranked < lone * np.maximum(np.cumsum(ranked >= lone**MILD), 1)
+    passes = ranked < lone * np.maximum(np.cumsum(ranked >= lone), 1)
     return (chances <= ranked[passes].max(initial=-1)) & (chances < ranked[(len(ranked) - 1) // 2])
 
 
