@@ -17,7 +17,7 @@ _HOLD = 16.0
 _BIAS = 3.0
 # A row whose weight in the sound fit is below this is not vouched for.
 _SOUND = 0.5
-# Some outliers with less weight than this have none.
+# A row with less weight than this may be given none.
 _IGNORED = 0.01
 
 
@@ -46,7 +46,7 @@ def rules_for(
         is_dropped = (name in chosen) | (found.surprises.leverages[name] >= 1)
         log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
         kept[name] *= ~found.barred.get(name, np.False_)
-        kept[name] *= ~(found.outliers[name] & is_dropped & (log_weights < np.log(_IGNORED)))
+        kept[name] *= ~((found.weights[name] <= _SOUND) & is_dropped & (log_weights < np.log(_IGNORED)))
     # A rule that changes no row is left out, so that such a fit compiles nothing new.
     dtype = found.fit.energy.dtype
     return {

@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 import pytest
 
 from numpyro_gvi import GVI, BetaLoss, GammaLoss
+from numpyro_gvi.robust import defend, rules
 
 
 def effects(count, centred):
@@ -47,3 +48,17 @@ def test_they_do_no_more_harm_than_missing_rows(model, centred, loss, rows):
         assert np.all(np.abs(found["mean"] - [2, 0.6]) < 3 * found["sd"])
         assert np.all(np.abs(found["mean"] - sound["mean"]) < sound["sd"])
         np.testing.assert_allclose(found["sd"], sound["sd"], rtol=0.25)
+
+
+def test_a_row_left_out_has_no_weight_though_the_last_test_cleared_it(monkeypatch):
+    kept = []
+
+    def after_clearing(objective, found, *rest):
+        found.outliers["y"][0] = False
+        kept.append(rules.rules_for(objective, found, *rest))
+        return kept[-1]
+
+    monkeypatch.setattr(defend, "rules_for", after_clearing)
+    y = np.r_[30.0, np.random.default_rng(0).normal(2, 0.7, 39)]
+    summary(studies, np.ones(40), y, True, loss=BetaLoss(0.5))
+    np.testing.assert_array_equal(kept[0]["ordinary"]["y"], np.arange(40) > 0)
