@@ -269,20 +269,20 @@ class Adversary:
 
     def to_dataset(self) -> Any:
         """The report as the ``adversary`` group of ArviZ data."""
+        return self._dataset(True)
+
+    def _dataset(self, with_guide: bool) -> Any:
         import xarray as xr
 
-        numbers = {
-            name: float(getattr(self, name)) for name in ("objective", "expected_loss", "divergence", "price")
-        }
-        numbers |= {"gap": self.gap.value, "gap_se": self.gap.se, "threshold": self.threshold}
-        numbers |= {} if self.flatness is None else {"flatness": self.flatness.value}
-        texts = {
-            "gap_method": self.gap.method,
-            "gap_status": self.gap.status,
-            "report": " ".join(self.sentences),
-        }
-        by_coordinate = {name: ("coordinate", values) for name, values in self._columns().items()}
-        return xr.Dataset({**by_coordinate, **numbers}, {"coordinate": self._index}, texts)
+        numbers, texts = {"threshold": self.threshold}, {"report": " ".join(self.sentences)}
+        if with_guide:
+            terms = ("objective", "expected_loss", "divergence", "price")
+            numbers |= {name: float(getattr(self, name)) for name in terms}
+            numbers |= {"gap": self.gap.value, "gap_se": self.gap.se}
+            numbers |= {} if self.flatness is None else {"flatness": self.flatness.value}
+            texts |= {"gap_method": self.gap.method, "gap_status": self.gap.status}
+        columns = {name: ("coordinate", values) for name, values in self._columns(with_guide).items()}
+        return xr.Dataset({**columns, **numbers}, {"coordinate": self._index}, texts)
 
     def plot(self, ax: Any = None) -> Any:
         """Plot the first rows of `summary`. A dot outside the band is a conflict; a long bar means that it
@@ -329,3 +329,9 @@ class Adversary:
 
     def _repr_html_(self) -> str:
         return self._page().html()
+
+
+def adversary_group(live: Live, rng_key: Array, labels: list[str]) -> Any:
+    """What the printed report shows, so that the export fits no guide that the answer does not use."""
+    report = Adversary(live, rng_key, False, labels)
+    return report._dataset(report._has_guide)

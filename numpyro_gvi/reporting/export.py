@@ -7,7 +7,7 @@ from jax import Array
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.reporting import groups
-from numpyro_gvi.reporting.adversary import Adversary
+from numpyro_gvi.reporting.adversary import adversary_group
 from numpyro_gvi.reporting.of_chains import chain_datasets
 
 _OTHERS = ("observed_data", "observation_weights", "group_weights", "check", "adversary", "sample_stats")
@@ -60,5 +60,5 @@ def _of_the_data(
     )
     if "adversary" in wanted and has_game and live.status != "diverged":
         labels = dimensions.labelled(fitted.labels, unconstrained=True)
-        found["adversary"] = Adversary(live, rng_key, False, labels).to_dataset()
+        found["adversary"] = adversary_group(live, rng_key, labels)
     return found

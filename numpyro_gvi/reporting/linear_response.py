@@ -40,7 +40,7 @@ from numpyro_gvi.tracing.row_names import Columns
 
 _MOST_PARAMETERS = 600
 # Draws for each coordinate, and what the Hessian may cost in draws times parameters times the data's size.
-_FOR_EACH, _MOST_WORK = 4, 2e10
+_FOR_EACH, _MOST_WORK = 4, 1e10
 # In sds of the posterior.
 _STEP = 0.1
 # Differences of float32 gradients cannot resolve a curvature below this share of the largest.
@@ -90,7 +90,7 @@ def _matched_noise(fitted: Fitted, count: int) -> Noise:
     """Mirrored noise of variance 1. Given enough draws, the means of quadratics are exact."""
     noise = _raw_noise(fitted, count)
     normal = np.asarray(noise.normal, float)
-    if count < _FOR_EACH * normal.shape[1]:
+    if count <= 2 * normal.shape[1]:
         white = normal / normal.std(0)
     else:
         white = np.linalg.solve(np.linalg.cholesky(normal.T @ normal / len(normal)), normal.T).T
@@ -173,10 +173,12 @@ class LinearResponse:
         count = draws_within(3e7 / (rows * parameters), 64, 2048)
         count = max(count, _FOR_EACH * fitted.program.pieces.noise_size)
         self.noise = self._ample_noise = _matched_noise(fitted, count)
-        # Slopes in the means alone vary little from draw to draw.
+        # So many rows make the loss quadratic. Slopes in the means alone then vary little from draw to draw,
+        # and those in the scales need only a pair of draws for each coordinate.
         affordable = _MOST_WORK / (parameters * (rows + sum(map(np.size, fitted.data))))
-        if self.holds_scales and affordable < count:
-            self.noise = _matched_noise(fitted, max(16, int(affordable) // 16 * 16))
+        fewest = 16 if self.holds_scales else fitted.program.pieces.noise_size // 4 * 8 + 8
+        if (fewer := max(fewest, int(affordable) // 16 * 16)) < count:
+            self.noise = _matched_noise(fitted, fewer)
         self.steps = self._whitened(self._basis()).astype(self.noise.normal.dtype)
         #: By site, each row's slope along each step; the same of each latent's mean; the rows' shares.
         self.rows, self.means, self.shares = jax.tree.map(

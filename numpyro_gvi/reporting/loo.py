@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.sparse.csgraph import connected_components
 from tqdm import tqdm
 
 from numpyro_gvi import path
@@ -40,6 +41,8 @@ ROBUST_POWER = 0.5
 _MOST_NUMBERS, _IN_A_BLOCK = 40_000_000, 8_000_000
 # Few draws from a group's prior fall where its rows put it.
 _FOR_NEW_GROUPS = 20_000
+# Rows whose losses correlate less than this say little about each other. A refit may lack this share of all.
+_RELATED, _FEW = 0.2, 0.001
 
 
 class Score(NamedTuple):
@@ -203,6 +206,9 @@ def leave_out(
     # The folds depend on the rows alone, so that models which are compared share them.
     held = np.random.default_rng(0).permutation(np.flatnonzero(refitted))
     groups, settled = np.array_split(held, min(folds, len(held))) if len(held) else [], True
+    if 1 < len(held) <= _FEW * rows:
+        losses = np.vstack([own for _, own in at_draws(fitted, np.sort(held))])
+        groups = _apart_if_related(np.sort(held), losses, folds)
     for group in tqdm(groups, "Refitting", disable=not bar, delay=1, leave=False):
         flags = _flags(counted, group)
         refit = _without(
@@ -215,12 +221,20 @@ def leave_out(
         settled &= refit.ending is Ending.SETTLED
     remedy = "Compare the other groups' scores too." if fresh else 'Pass score="robust".'
     _check(name, _flags(counted, ~np.isfinite(scores)), _flags(counted, thin), settled, named, remedy)
+    made = "1 fold" if len(groups) == 1 else f"{len(groups)} folds"
     parts = ["importance sampling with the loss's own ratios"] * (len(held) < rows)
-    parts += [f"{len(held):,} of {rows:,} {unit}s refitted in {len(groups)} folds, as {why}"] * bool(groups)
+    parts += [f"{len(held):,} of {rows:,} {unit}s refitted in {made}, as {why}"] * bool(groups)
     unreliable = bool(thin.any() or not settled)
     return HeldOut(
         scores, plain.scores, pareto_k, refitted, counted, draws, good_k, "; ".join(parts), unreliable
     )
+
+
+def _apart_if_related(held: np.ndarray, losses: np.ndarray, folds: int) -> list[np.ndarray]:
+    """The fewest folds for a few rows among many, from their ``losses`` at each draw."""
+    _, kin = connected_components(~(np.abs(np.corrcoef(losses.T)) < _RELATED))
+    turn = np.tril(kin[:, None] == kin, -1).sum(1) % folds
+    return [held[turn == fold] for fold in np.unique(turn)]
 
 
 def _fresh(fitted: Fitted, units: Units, asked: Any) -> frozenset[str]:

@@ -127,3 +127,14 @@ def test_hundreds_of_covariates_have_the_conjugate_effects():
     gain = x @ np.linalg.inv(x.T @ x + np.eye(250))
     exact = gain * (y - x @ (gain.T @ y))[:, None]
     np.testing.assert_allclose(fit(wide, x, y).influence().effects, exact, atol=0.02 * np.abs(exact).max())
+
+
+@pytest.mark.slow
+def test_tall_data_have_the_least_squares_effects():
+    rng = np.random.default_rng(0)
+    x = design(rng.normal(size=(300_000, 9)))
+    y = rng.normal(x @ rng.normal(size=10))
+    gain = x @ np.linalg.inv(x.T @ x)
+    exact = gain * (y - x @ (gain.T @ y))[:, None]
+    found = fit(regression, x, y).influence().effects.iloc[:, :10]
+    np.testing.assert_allclose(found, exact, atol=0.02 * np.abs(exact).max())

@@ -131,6 +131,20 @@ def test_a_row_with_a_heavy_tail_is_refitted():
     assert found.warning
 
 
+@pytest.mark.slow
+def test_a_few_rows_among_many_share_a_refit_unless_they_inform_each_other():
+    def grouped(group, y):
+        means = numpyro.sample("means", dist.Normal(0, 30).expand([3]))
+        numpyro.sample("y", dist.Normal(means[group], 1), obs=y)
+
+    group = np.r_[1, 1, 2, 2, np.zeros(5000, int)]
+    y = np.r_[0, 3, 10, 7, np.random.default_rng(0).normal(size=5000)]
+    found = fit(grouped, group, y).loo(KEY)
+    assert found.refitted[:4].all() and "in 2 folds" in found.method
+    wanted = stats.norm.logpdf(y[:4], y[[1, 0, 3, 2]] * 900 / 901, np.sqrt(1 + 900 / 901))
+    np.testing.assert_allclose(by_row(found)[:4], wanted, atol=0.1)
+
+
 def test_bad_requests_are_refused(bayes):
     for options, cause in [
         ({"score": "brier"}, 'must be "log", "robust" or a loss'),
