@@ -70,12 +70,15 @@ def _without_exact_fits(pilot: _Pilot, problem: Problem, sites: list[str]) -> _P
     """Rows that are fitted exactly have been rounded, or else have no noise."""
     if pilot.start is None or pilot.start.survey is None:
         return pilot
+    # A scale that has collapsed gives up even rows that are off by a float's rounding. Slight noise stops it.
+    blur = blur_for(pilot.fitted, pilot.start.survey, sites)
+    exact = _searched(problem, blur) if blur else pilot
     if (rounding := Rounding(pilot.fitted.energy, sites, pilot.start.loc, pilot.start.survey.plain)).blur:
         later = _searched(problem, rounding.blur)._replace(rounding=rounding)
-        if later.start and rounding.explains_the_ties(later.fitted.energy, later.start.loc):
+        fits = [(own.fitted.energy, own.start.loc) for own in (later, exact) if own.start]
+        if len(fits) == 2 and rounding.explains_the_ties(*fits):
             return later
-    blur = blur_for(pilot.fitted, pilot.start.survey, sites)
-    return _searched(problem, blur) if blur else pilot
+    return exact
 
 
 def _pilot(problem: Problem, sites: list[str], solve: Solve) -> _Pilot:

@@ -12,9 +12,9 @@ from numpyro_gvi.robust.surprise import Rows
 
 # In nats: what the rows that inform a latent must gain together, for it to stay with them under any prior.
 _HOLD = 16.0
-# A robust loss favours rows that their own latents fit closely, and so moves the scales. In halves of
+# A robust loss favours rows that their own latents fit closely, and so moves the scales. In quarters of
 # their sd, it does so by about this times the power times the leverages' sum, over the root of the rows.
-_BIAS = 3.0
+_BIAS = 6.0
 # A row whose weight in the sound fit is below this is not vouched for.
 _SOUND = 0.5
 # A row with less weight than this may be given none.

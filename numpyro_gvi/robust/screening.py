@@ -14,6 +14,7 @@ from numpyro_gvi.fitting.by_curvature import Settled, settled
 from numpyro_gvi.fitting.newton import Surface, at_rest, minimise, trusted_basis
 from numpyro_gvi.robust.surprise import (
     ALONE,
+    MILD,
     Rows,
     Surprises,
     chances,
@@ -29,9 +30,8 @@ _MOST_ROUNDS, _ROUNDS_IF_COSTLY, _SETTLED = 8, 2, 0.05
 COSTLY = 20_000
 # A weight that stays within this factor has not changed.
 _SAME_WEIGHT = 1.5
-# An outlier is mild within so many times the surprise that makes one. Such rows come back if that costs less
-# than this share of it.
-_MILD, _CHEAP, _WAVES = 3.0, 0.6, 3
+# Mild outliers come back if that costs less than this share of the surprise that makes one.
+_CHEAP, _WAVES = 0.6, 3
 # They stay out only at such odds, as some of a sample's many subsets look wrong by chance.
 _ODDS = 20
 # That of z²/2.
@@ -151,7 +151,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
     untried = {name: rows & ~convicted.get(name, np.False_) for name, rows in found.outliers.items()}
 
     def are_mild(rows: Rows, surprises: Rows) -> Rows:
-        return {k: own & (surprises[k] < _MILD * most_by_chance(energy, k)) for k, own in rows.items()}
+        return {k: own & (surprises[k] < MILD * most_by_chance(energy, k)) for k, own in rows.items()}
 
     wider, mild = fit, {name: np.zeros_like(rows) for name, rows in untried.items()}
     for _ in range(_WAVES if energy.cost <= COSTLY else 0):

@@ -26,8 +26,13 @@ _REACH = 4.0
 _NEARER, _LOW = 30, 6
 #: A row with more leverage than this decides its own prediction.
 ALONE = 0.5
-# Of the rows that are taken for outliers, about this share may be sound.
+# A row is an outlier if fewer rows than this would be as surprising by chance, and never if this share would.
 _FALSE_DISCOVERIES = 0.1
+# Each worse row after the first adds this, as a pair is often chance. With less, outliers that stay in widen
+# the noise and let the others in, round after round.
+_FOR_EACH_OTHER = 0.3
+#: An outlier is mild within so many times the surprise that makes one, and gross beyond.
+MILD = 3.0
 
 
 def surprises_at(energy: Energy, sites: list[str], points: np.ndarray) -> Rows:
@@ -55,16 +60,17 @@ def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
 
 
 def too_rare(chances: np.ndarray) -> np.ndarray:
-    """The rows that Benjamini and Hochberg's (1995) test rejects, and under half of all. NaN is no row.
+    """Outliers by a step-up test (Benjamini and Hochberg, 1995), and under half of all. NaN is no row.
 
-    Rows that it would reject alone are not counted. They say nothing of how common milder errors are, and
-    each ten of them would take one sound row from the tail.
+    Gross errors say nothing of how common mild ones are. So only those others count against a row whose
+    surprise is within `MILD` times its own.
     """
     ranked = np.sort(chances[~np.isnan(chances)])
     if not len(ranked):
         return np.zeros(chances.shape, bool)
-    lone = _FALSE_DISCOVERIES / len(ranked)
-    passes = ranked < lone * np.maximum(np.cumsum(ranked >= lone), 1)
+    others = np.arange(len(ranked)) - np.searchsorted(ranked, ranked**MILD)
+    allowed = _FALSE_DISCOVERIES + _FOR_EACH_OTHER * np.maximum(others - 1, 0)
+    passes = ranked < np.minimum(allowed / len(ranked), _FALSE_DISCOVERIES)
     return (chances <= ranked[passes].max(initial=-1)) & (chances < ranked[(len(ranked) - 1) // 2])
 
 

@@ -198,9 +198,26 @@ def test_gross_errors_elsewhere_do_not_decide_whether_a_mild_cluster_counts(seed
     assert abs(clean["mean"] - dirty["mean"]).item() < 1.5 * clean["sd"].item()
 
 
+@slow
+@pytest.mark.parametrize("rows", [100, 1000])
+def test_many_mild_outliers_do_not_hide_each_other(rows):
+    """A tenth of the rows are 4 sds too high, which moves the plain intercept by 0.4."""
+    shifts, wrong = [], rows // 10
+    for random in map(np.random.default_rng, range(8)):
+        x = np.c_[np.ones(rows), random.normal(size=rows)]
+        y = x.sum(1) + random.normal(size=rows) + 4 * (np.arange(rows) < wrong)
+        found = fit(regression, x, y, loss=BetaLoss("auto")).summary().loc["b[0]", "mean"]
+        shifts.append(found - np.linalg.lstsq(x[wrong:], y[wrong:])[0][0])
+    assert abs(np.mean(shifts)) < 0.1 and max(shifts) < 0.25
+
+
+def test_rows_that_are_all_a_little_surprising_are_no_outliers():
+    assert not too_rare(np.linspace(0.24, 0.25, 25)).any()
+
+
 def test_gross_errors_do_not_make_a_mild_row_an_outlier():
     chances = np.r_[1e-3, np.linspace(0.02, 1, 499)]
-    assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, 1e-5)])).tolist() == list(range(500, 520))
+    assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, 1e-40)])).tolist() == list(range(500, 520))
     assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, 1e-3)])).tolist() == [0, *range(500, 520)]
 
 
