@@ -62,15 +62,16 @@ def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
 def too_rare(chances: np.ndarray) -> np.ndarray:
     """Outliers by a step-up test (Benjamini and Hochberg, 1995), and under half of all. NaN is no row.
 
-    Gross errors say nothing of how common mild ones are. So only those others count against a row whose
-    surprise is within `MILD` times its own.
+    Gross errors say nothing of how common mild ones are. So a row's test ignores those with over `MILD`
+    times its surprise.
     """
     ranked = np.sort(chances[~np.isnan(chances)])
     if not len(ranked):
         return np.zeros(chances.shape, bool)
-    others = np.arange(len(ranked)) - np.searchsorted(ranked, ranked**MILD)
+    gross = np.searchsorted(ranked, ranked**MILD)
+    others = np.arange(len(ranked)) - gross
     allowed = _FALSE_DISCOVERIES + _FOR_EACH_OTHER * np.maximum(others - 1, 0)
-    passes = ranked < np.minimum(allowed / len(ranked), _FALSE_DISCOVERIES)
+    passes = ranked < np.minimum(allowed / (len(ranked) - gross), _FALSE_DISCOVERIES)
     return (chances <= ranked[passes].max(initial=-1)) & (chances < ranked[(len(ranked) - 1) // 2])
 
 
