@@ -134,7 +134,7 @@ def test_coords_and_dims(phones):
 
 
 def test_an_export_computes_only_the_groups_that_are_asked_for(phones, data, monkeypatch):
-    monkeypatch.setattr(export, "Adversary", None)
+    monkeypatch.setattr(export, "adversary_group", None)
     chosen = phones.to_inference_data(KEY, data["posterior"].sizes["draw"], groups=["log_likelihood"])
     np.testing.assert_allclose(chosen["log_likelihood"]["y"], data["log_likelihood"]["y"], rtol=1e-4)
     assert not hasattr(chosen, "posterior") and not hasattr(chosen, "observed_data")
