@@ -285,9 +285,7 @@ def test_small_groups_keep_their_rows_under_a_skewed_likelihood(seed, errors):
     random = np.random.default_rng(seed)
     truth, width = 50 * random.normal(size=6), np.float32([60, 200, 2000][seed % 3])
     y = random.gumbel(truth[GROUP])
-    likeliest = [
-        np.log(size) - special.logsumexp(-y[k == GROUP]) for k, size in enumerate(np.bincount(GROUP))
-    ]
+    likeliest = np.log(np.bincount(GROUP)) - [special.logsumexp(-y[k == GROUP]) for k in range(6)]
     y[[0, 1, 50]] += errors * np.array([30, -25, 40])
     draws = fit(model, width, y, loss=GammaLoss("auto" if seed % 2 else 0.5)).sample(KEY, 1000)["mu"]
     assert np.all(draws.std(0) < 3) and np.all(np.abs(draws.mean(0) - likeliest) < 2 * draws.std(0))
