@@ -12,6 +12,7 @@ from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding
 from numpyro_gvi.fitting.by_curvature import Settled, settled
 from numpyro_gvi.fitting.newton import Surface, at_rest, minimise, trusted_basis
+from numpyro_gvi.robust.drift import Drift
 from numpyro_gvi.robust.surprise import (
     ALONE,
     MILD,
@@ -24,8 +25,9 @@ from numpyro_gvi.robust.surprise import (
     width_of,
 )
 
-# A round costs a fit. They end once this share of the outliers or less changes sides.
-_MOST_ROUNDS, _ROUNDS_IF_COSTLY, _SETTLED = 8, 2, 0.05
+# Rounds end once this many rows change sides, over the root of all rows. Each moves a scale by some 5 sds
+# over that root.
+_MOST_ROUNDS, _SETTLED = 30, 0.05
 #: In rows and coordinates: above this, another fit takes seconds.
 COSTLY = 20_000
 # A weight that stays within this factor has not changed.
@@ -89,27 +91,58 @@ def plain_fit(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | Non
     )
 
 
-def _iterated(
-    energy: Energy, weights: Rows, start: tuple[np.ndarray, np.ndarray], convicted: Rows, by_steps: Any
-) -> Screened | None:
-    found = None
-    for _ in range(_ROUNDS_IF_COSTLY if energy.cost > COSTLY else _MOST_ROUNDS):
-        plain = energy.log_loss(weights)
-        if (fit := plain_fit(plain, *start) or (by_steps and by_steps(plain))) is None:
-            break
-        surprises, before, start = Surprises(energy, list(weights), fit), weights, (fit.loc, fit.root)
-        outliers, weights = _outliers(energy, surprises.predictive, convicted), {}
-        for name, rows in outliers.items():
-            # A small group comes back by Student's weights, so that its own rows can outvote a wild one.
-            limit = most_by_chance(energy, name)
-            weights[name] = ~rows * limit / np.fmax(surprises.at_centre[name], limit)
-        found = Screened(surprises, outliers, weights)
-        changed = sum(
+def _judged(energy: Energy, predictive: Rows, at_centre: Rows, convicted: Rows) -> tuple[Rows, Rows]:
+    """The outliers, and the rows' weights."""
+    outliers, weights = _outliers(energy, predictive, convicted), {}
+    for name, rows in outliers.items():
+        # A small group comes back by Student's weights, so that its own rows can outvote a wild one.
+        limit = most_by_chance(energy, name)
+        weights[name] = ~rows * limit / np.fmax(at_centre[name], limit)
+    return outliers, weights
+
+
+def _is_among(weights: Rows, earlier: list[Rows]) -> bool:
+    """Rounds may go in a circle, so any earlier one will do."""
+
+    def changed(before: Rows) -> int:
+        return sum(
             np.sum(np.maximum(own, before[k]) > _SAME_WEIGHT * np.minimum(own, before[k]))
             for k, own in weights.items()
         )
-        if changed <= _SETTLED * sum(map(np.sum, outliers.values())):
+
+    return min(map(changed, earlier)) <= _SETTLED * np.sqrt(sum(own.size for own in weights.values()))
+
+
+def _drifted(found: Screened, convicted: Rows) -> Screened:
+    """Rounds without a fit. Rows that come back widen the noise a little, which brings back others."""
+    drift, earlier, reached = Drift(found.surprises), [found.weights], found
+    last = drift.step(found.weights)
+    for _ in range(_MOST_ROUNDS):
+        outliers, weights = _judged(found.surprises.energy, *drift.surprises(), convicted)
+        # Steps that do not shrink fast have overshot, as the curvature has changed.
+        if not (move := drift.step(weights)) < last / 2:
             break
+        reached, last = found._replace(outliers=outliers, weights=weights), move
+        if _is_among(weights, earlier):
+            break
+        earlier.append(weights)
+    return reached
+
+
+def _iterated(
+    energy: Energy, weights: Rows, start: tuple[np.ndarray, np.ndarray], convicted: Rows, by_steps: Any
+) -> Screened | None:
+    found, earlier = None, [weights]
+    for _ in range(_MOST_ROUNDS):
+        plain = energy.log_loss(earlier[-1])
+        if (fit := plain_fit(plain, *start) or (by_steps and by_steps(plain))) is None:
+            break
+        surprises, start = Surprises(energy, list(weights), fit), (fit.loc, fit.root)
+        found = Screened(surprises, *_judged(energy, surprises.predictive, surprises.at_centre, convicted))
+        if _is_among(found.weights, earlier):
+            break
+        found = _drifted(found, convicted) if energy.cost > COSTLY else found
+        earlier.append(found.weights)
     return found
 
 
