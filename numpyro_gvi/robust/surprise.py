@@ -26,11 +26,15 @@ _REACH = 4.0
 _NEARER, _LOW = 30, 6
 #: A row with more leverage than this decides its own prediction.
 ALONE = 0.5
-# A row is an outlier if fewer rows than this would be as surprising by chance, and never if this share would.
+# A row is an outlier if fewer rows than this would be as surprising by chance.
 _FALSE_DISCOVERIES = 0.1
 # Each worse row after the first adds this, as a pair is often chance. With less, outliers that stay in widen
 # the noise and let the others in, round after round.
 _FOR_EACH_OTHER = 0.3
+# A row with such a chance is never one.
+_COMMON = 0.1
+# Where the outliers end, at most this share of the rows are sound.
+_SOUND_AT_THE_CUT = 0.5
 #: An outlier is mild within so many times the surprise that makes one, and gross beyond.
 MILD = 3.0
 
@@ -62,17 +66,16 @@ def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
 def too_rare(chances: np.ndarray) -> np.ndarray:
     """Outliers by a step-up test (Benjamini and Hochberg, 1995), and under half of all. NaN is no row.
 
-    Gross errors say nothing of how common mild ones are. So a row's test ignores those with over `MILD`
-    times its surprise.
+    Errors say nothing of rows that are far less surprising, and a scale shrinks if its tail is cut. So the
+    outliers end where rows stop being denser than chance explains (Soloff, Xiang and Fithian, 2024).
     """
     ranked = np.sort(chances[~np.isnan(chances)])
-    if not len(ranked):
+    worse, by_chance = np.arange(len(ranked)), len(ranked) * ranked
+    passes = by_chance < _FALSE_DISCOVERIES + _FOR_EACH_OTHER * np.maximum(worse - 1, 0)
+    if not (passes := passes & (ranked < _COMMON)).any():
         return np.zeros(chances.shape, bool)
-    gross = np.searchsorted(ranked, ranked**MILD)
-    others = np.arange(len(ranked)) - gross
-    allowed = _FALSE_DISCOVERIES + _FOR_EACH_OTHER * np.maximum(others - 1, 0)
-    passes = ranked < np.minimum(allowed / (len(ranked) - gross), _FALSE_DISCOVERIES)
-    return (chances <= ranked[passes].max(initial=-1)) & (chances < ranked[(len(ranked) - 1) // 2])
+    last = np.argmax(np.where(passes, _SOUND_AT_THE_CUT * worse - by_chance, -np.inf))
+    return (chances <= ranked[last]) & (chances < ranked[(len(ranked) - 1) // 2])
 
 
 def most_by_chance(energy: Energy, name: str) -> float:

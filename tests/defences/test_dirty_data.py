@@ -215,9 +215,10 @@ def test_rows_that_are_all_a_little_surprising_are_no_outliers():
     assert not too_rare(np.linspace(0.24, 0.25, 25)).any()
 
 
-def test_gross_errors_do_not_make_a_mild_row_an_outlier():
+@pytest.mark.parametrize("worse", [1e-40, 1e-5])
+def test_gross_errors_do_not_make_a_mild_row_an_outlier(worse):
     chances = np.r_[1e-3, np.linspace(0.02, 1, 499)]
-    assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, 1e-40)])).tolist() == list(range(500, 520))
+    assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, worse)])).tolist() == list(range(500, 520))
     assert np.flatnonzero(too_rare(np.r_[chances, np.full(20, 1e-3)])).tolist() == [0, *range(500, 520)]
 
 
