@@ -203,12 +203,13 @@ def leave_out(
             smoothed = Average(is_log).add(values, log_weights.T)
             scores[chosen], thin[chosen] = smoothed.scores, smoothed.is_thin
         why, refitted = f"Pareto k is above {good_k:.2f}", ~(pareto_k <= good_k)
-    # The folds depend on the rows alone, so that models which are compared share them.
-    held = np.random.default_rng(0).permutation(np.flatnonzero(refitted))
-    groups, settled = np.array_split(held, min(folds, len(held))) if len(held) else [], True
+    held, settled = np.flatnonzero(refitted), True
     if 1 < len(held) <= _FEW * rows:
-        losses = np.vstack([own for _, own in at_draws(fitted, np.sort(held))])
-        groups = _apart_if_related(np.sort(held), losses, folds)
+        groups = _apart_if_related(held, np.vstack([own for _, own in at_draws(fitted, held)]), folds)
+    else:
+        # These depend on the rows alone, so that models which are compared share them.
+        shuffled = np.random.default_rng(0).permutation(held)
+        groups = np.array_split(shuffled, min(folds, len(held))) if len(held) else []
     for group in tqdm(groups, "Refitting", disable=not bar, delay=1, leave=False):
         flags = _flags(counted, group)
         refit = _without(

@@ -70,15 +70,15 @@ def _without_exact_fits(pilot: _Pilot, problem: Problem, sites: list[str]) -> _P
     """Rows that are fitted exactly have been rounded, or else have no noise."""
     if pilot.start is None or pilot.start.survey is None:
         return pilot
+    rounding = Rounding(pilot.fitted.energy, sites, pilot.start.loc, pilot.start.survey.plain)
+    rounded = _searched(problem, rounding.blur)._replace(rounding=rounding) if rounding.blur else None
+    if rounded and rounded.start and not rounding.is_exact:
+        return rounded
     # A scale that has collapsed gives up even rows that are off by a float's rounding. Slight noise stops it.
     blur = blur_for(pilot.fitted, pilot.start.survey, sites)
     exact = _searched(problem, blur) if blur else pilot
-    if (rounding := Rounding(pilot.fitted.energy, sites, pilot.start.loc, pilot.start.survey.plain)).blur:
-        later = _searched(problem, rounding.blur)._replace(rounding=rounding)
-        fits = [(own.fitted.energy, own.start.loc) for own in (later, exact) if own.start]
-        if len(fits) == 2 and rounding.explains_the_ties(*fits):
-            return later
-    return exact
+    fits = [(own.fitted.energy, own.start.loc) for own in (rounded, exact) if own and own.start]
+    return rounded if rounded and len(fits) == 2 and rounding.explains_the_ties(*fits) else exact
 
 
 def _pilot(problem: Problem, sites: list[str], solve: Solve) -> _Pilot:

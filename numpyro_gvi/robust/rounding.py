@@ -36,7 +36,8 @@ class Rounding:
         #: What spreads the values over their steps, at each site whose noise is not much wider than those.
         self.blur: Rows = {}
         self._steps: dict[str, float] = {}
-        self._is_exact = False
+        #: Whether the noise has collapsed, so that the rows may have none.
+        self.is_exact = False
         observed = observed_values(energy.model, energy.inputs.data)
         for name, rows in energy.at(loc[None], lambda all_: {k: all_.rows[k] for k in sites}).items():
             site, counted = energy.layout.observed[name], rows.counts[0] > 0
@@ -52,11 +53,11 @@ class Rounding:
                 # A value at the end of its support moves inwards.
                 self.blur[name] = np.where(np.isfinite(trial.rows[name].log_densities[0]), noise, -noise)
                 self._steps[name] = step
-                self._is_exact |= not sharpness < math.log(COLLAPSED)
+                self.is_exact |= not sharpness < math.log(COLLAPSED)
 
     def explains_the_ties(self, blurred: tuple[Energy, np.ndarray], exact: tuple[Energy, np.ndarray]) -> bool:
         """Not if most of the rows that the ``exact`` fit gives up are also far from the ``blurred`` one."""
-        return not self._is_exact or 2 * self._far(*blurred) < self._far(*exact)
+        return 2 * self._far(*blurred) < self._far(*exact)
 
     def with_near_ones_back(self, found: Screened) -> Screened:
         """A row is an outlier only if both ends of its step would be."""
