@@ -66,12 +66,14 @@ def chances(energy: Energy, name: str, surprises: np.ndarray) -> np.ndarray:
 def too_rare(chances: np.ndarray) -> np.ndarray:
     """Outliers by a step-up test (Benjamini and Hochberg, 1995), and under half of all. NaN is no row.
 
-    Errors say nothing of rows that are far less surprising, and a scale shrinks if its tail is cut. So the
-    outliers end where rows stop being denser than chance explains (Soloff, Xiang and Fithian, 2024).
+    Gross errors say nothing of how common mild ones are, so the test ignores rows with over `MILD` times a
+    row's surprise. And a scale shrinks if its tail is cut, so the outliers end where rows stop being denser
+    than chance explains (Soloff, Xiang and Fithian, 2024).
     """
     ranked = np.sort(chances[~np.isnan(chances)])
-    worse, by_chance = np.arange(len(ranked)), len(ranked) * ranked
-    passes = by_chance < _FALSE_DISCOVERIES + _FOR_EACH_OTHER * np.maximum(worse - 1, 0)
+    worse, gross = np.arange(len(ranked)), np.searchsorted(ranked, ranked**MILD)
+    by_chance = (len(ranked) - gross) * ranked
+    passes = by_chance < _FALSE_DISCOVERIES + _FOR_EACH_OTHER * np.maximum(worse - gross - 1, 0)
     if not (passes := passes & (ranked < _COMMON)).any():
         return np.zeros(chances.shape, bool)
     last = np.argmax(np.where(passes, _SOUND_AT_THE_CUT * worse - by_chance, -np.inf))
