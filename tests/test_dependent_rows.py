@@ -115,6 +115,15 @@ def test_a_spike_in_the_last_row_beside_one_in_the_initial_value():
     assert abs(mean - LEAST_SQUARES) < sd and posterior.observation_weights()["y"][-1] < 0.1
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(own, marks=pytest.mark.slow) for own in (1, 2))])
+def test_many_stand_ins_bias_neither_the_lag_nor_the_noise(seed):
+    random = np.random.default_rng(seed)
+    y = scipy.signal.lfilter([1], [1, -0.8], random.normal(size=10_000))
+    found = fit(sliced, y + 30 * (random.random(len(y)) < 0.08), loss=BetaLoss("auto")).summary()
+    rho = y[1:] @ y[:-1] / (y[:-1] @ y[:-1])
+    assert np.all(np.abs(found["mean"] - [rho, np.std(y[1:] - rho * y[:-1])]) < found["sd"])
+
+
 def three_lags(y):
     a, sigma = numpyro.sample("a", dist.Normal().expand([3])), numpyro.sample("sigma", dist.HalfNormal(2))
     numpyro.sample("y", dist.Normal(a[0] * y[2:-1] + a[1] * y[1:-2] + a[2] * y[:-3], sigma), obs=y[3:])

@@ -1,8 +1,8 @@
 """Outliers whose values enter other rows' predictions, as in an autoregression.
 
 A robust loss drops such a row's own term, but not what its value does as a covariate. So wherever else the
-model reads that value, a *stand-in* takes its place: the value near the row's prediction that suits the next
-rows best. That is the reading itself if they follow it, as after a real shock. Compare Muler, Peña and Yohai
+model reads that value, a *stand-in* takes its place: a value that is likely given the rows before and
+after. That is the reading itself if they follow it, as after a real shock. Compare Muler, Peña and Yohai
 (2009), Robust estimation for ARMA models.
 """
 

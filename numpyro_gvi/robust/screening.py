@@ -106,7 +106,7 @@ def _is_among(weights: Rows, earlier: list[Rows]) -> bool:
 
     def changed(before: Rows) -> int:
         return sum(
-            np.sum(np.maximum(own, before[k]) > _SAME_WEIGHT * np.minimum(own, before[k]))
+            np.count_nonzero(np.maximum(own, before[k]) > _SAME_WEIGHT * np.minimum(own, before[k]))
             for k, own in weights.items()
         )
 

@@ -120,6 +120,16 @@ def _held_over(array: np.ndarray, wrong: np.ndarray) -> np.ndarray:
     return np.take_along_axis(array, np.where(last < 0, np.argmin(wrong, axis, keepdims=True), last), axis)
 
 
+def _drawn(gains: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """For each row, the reading if that is likeliest, or else an offset with its chance given the next rows.
+
+    The likeliest offset would suit those rows too well, and so shrink the noise.
+    """
+    merits = gains - along(offsets**2 / 2, 0, gains.ndim)
+    luck = np.random.default_rng(0).gumbel(size=gains[:-1].shape)
+    return np.where(merits.argmax(0) == len(offsets) - 1, len(offsets) - 1, (merits[:-1] + luck).argmax(0))
+
+
 class Mending:
     def __init__(self, first: Screened) -> None:
         self.energy, self.sites = first.surprises.energy, first.surprises.sites
@@ -192,7 +202,7 @@ class Mending:
         for name, rows in wrong.items():
             gains = until_the_next(np.stack([own[name] - scores[0][name] for own in scores]), rows)
             gains[-1] -= np.where(self.unfollowed.get(name, False), np.inf, 0)
-            best = np.argmax(gains - along(offsets**2 / 2, 0, gains.ndim), 0)
+            best = _drawn(gains, offsets)
             self.followed[name] = self.followed.get(name, False) | rows & (best == len(offsets) - 1)
             found[name] = np.choose(self._by_value(name, best), [own[name] for own in trials])
         return found
