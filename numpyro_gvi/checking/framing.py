@@ -9,8 +9,9 @@ import numpy as np
 
 from numpyro_gvi.energy.nest import Nest
 from numpyro_gvi.energy.nesting import can_follow, nesting_of, with_small_core
+from numpyro_gvi.foundation.batched_solves import with_small_solves
 from numpyro_gvi.foundation.compiling import compiler_options, remembered
-from numpyro_gvi.guides.nested import place, safe_batch
+from numpyro_gvi.guides.nested import place
 
 # A scale whose log has a larger sd than this makes a funnel, which must be followed exactly.
 _NARROW = 0.2
@@ -116,14 +117,7 @@ class WithTails:
 
 
 def _forward(fn: Callable[..., Any], arrays: Any, noise: Any) -> Any:
-    at_once = min(len(noise), safe_batch(arrays if isinstance(arrays, dict) else {}))
-    each = partial(fn, arrays)
-    return jax.vjp(
-        jax.vmap(each)
-        if at_once == len(noise)
-        else partial(jax.lax.map, each, batch_size=at_once if at_once > 1 else None),
-        noise,
-    )
+    return jax.vjp(jax.vmap(partial(fn, arrays)), noise)
 
 
 def _backward(pull_back: Any, gradients: Any) -> Any:
@@ -145,7 +139,8 @@ class CompiledFrame:
             str(jax.tree.map(jax.typeof, self._arrays)),
         )
         self._forward, self._backward = remembered(
-            ("frame", fn, shapes), lambda: (jit(partial(_forward, fn)), jit(partial(_backward)))
+            ("frame", fn, shapes),
+            lambda: [jit(with_small_solves(own)) for own in (partial(_forward, fn), partial(_backward))],
         )
 
     def __call__(self, noise: np.ndarray) -> Pushed:

@@ -13,12 +13,12 @@ from numpyro_gvi.divergences.schedule import LAST_STEP
 from numpyro_gvi.energy.programs import NO_WELL, Evaluation, Expansion, Form, Numbers, evaluate, expand
 from numpyro_gvi.errors import attempt
 from numpyro_gvi.foundation.compiling import recalled, remembered
+from numpyro_gvi.foundation.jaxprs import work
 from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.foundation.steering import ON_HOST, Steering, steering_for
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
-from numpyro_gvi.tracing.jaxprs import work
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.program import Params
 

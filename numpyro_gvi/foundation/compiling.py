@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from numpyro_gvi.foundation.batched_solves import with_small_solves
 from numpyro_gvi.foundation.pytree import is_tracing
 from numpyro_gvi.foundation.sharding import replication
 
@@ -128,7 +129,7 @@ class _Sized:
             # JAX keeps a program as long as its function lives, so each entry has a function of its own.
             own = update_wrapper(partial(self._fn), self._fn)
             jitted = jax.jit(
-                own,
+                with_small_solves(own, self._static_argnums),
                 static_argnums=self._static_argnums,
                 compiler_options=None if inside else compiler_options(level),
                 out_shardings=results,

@@ -33,11 +33,6 @@ Nesting = dict[str, Any]
 
 # Up to this many coordinates of the rest, bends can also mix them, and follow products of two scales.
 _FEW = 24
-# JAX spreads a larger batch of factorisations over its CPU threads and waits for them. Two such batches side
-# by side can take all the threads, and then wait for ever.
-_MOST_MULTIPLICATIONS = 2**17
-# Beside its core, a draw solves for no more coordinates than this at once.
-_LONGEST_SOLVE = 24
 
 
 def _shapes(nesting: Nesting) -> dict[str, tuple[int, ...]]:
@@ -53,11 +48,9 @@ def _shapes(nesting: Nesting) -> dict[str, tuple[int, ...]]:
     }
 
 
-def safe_batch(nesting: Nesting) -> int:
-    """The most draws to make at once: a power of 2. A stage that is no nesting has no limit."""
-    core = nesting["terms"][3].shape[-1] if "terms" in nesting else 0
-    work = max(core**3 // 3, min(len(nesting.get("places", ())), _LONGEST_SOLVE) ** 2, 1)
-    return 2 ** max(int(np.log2(_MOST_MULTIPLICATIONS / work)), 0)
+def core_size(nesting: Nesting) -> int:
+    """The side of the dense matrix that each draw factors; 0 for a stage that is no nesting."""
+    return nesting["terms"][3].shape[-1] if "terms" in nesting else 0
 
 
 def bend_count(nesting: Nesting) -> int:

@@ -17,7 +17,7 @@ from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.foundation.memory import require_room
 from numpyro_gvi.guides.default import STAGE
 from numpyro_gvi.guides.laplace import widened
-from numpyro_gvi.guides.nested import safe_batch
+from numpyro_gvi.guides.nested import core_size
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.losses.loss import Loss, RowLosses
@@ -173,7 +173,7 @@ class Fitted:
         return self.objective.loss_cost(self.layout)
 
     def in_batches(self, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
-        limit = safe_batch(self.setting.params.get(STAGE, {}))
+        limit = _BATCH_ELEMENTS // max(core_size(self.setting.params.get(STAGE, {})), 1) ** 2
         if self.objective.integrated_sites(self.layout):
             limit = min(limit, _MOST_WITH_SUMS)
         return in_batches(self.layout, fn, inputs, mean, limit)

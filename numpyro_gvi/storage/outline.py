@@ -13,6 +13,7 @@ from jax import Array
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.archive import Leaves
+from numpyro_gvi.foundation.batched_solves import with_small_solves
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
@@ -198,7 +199,7 @@ def derived(
             sites = bound.run(data, params, fixed_key(), values, sum_discrete=False).sites
             return {name: jnp.asarray(sites[name]["value"]) for name in names if name in sites}
 
-        return jax.jit(jax.vmap(at))(latents)
+        return jax.jit(with_small_solves(jax.vmap(at)))(latents)
 
 
 def structured(model: BoundModel, data: Data, params: Params) -> Params:

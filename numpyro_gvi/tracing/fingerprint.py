@@ -17,9 +17,10 @@ import numpyro
 from jax.extend.core import Literal
 
 from numpyro_gvi import errors
+from numpyro_gvi.foundation.batched_solves import with_small_solves
 from numpyro_gvi.foundation.compiling import compiler_options, remembered
+from numpyro_gvi.foundation.jaxprs import as_function, equations, input_shapes, nested
 from numpyro_gvi.foundation.pytree import is_traced, is_tracing
-from numpyro_gvi.tracing.jaxprs import as_function, equations, input_shapes, nested
 
 # Their derivative rules read no globals, and nearly every model has some of them.
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, numpyro, errors))
@@ -105,5 +106,6 @@ def call_compiled(fn: Callable[..., Any], *args: Any, level: int | None = None) 
         return fn(*args)
     # Inside a caller's trace, only the caller may choose options.
     inside = is_tracing(args)
-    jitted = partial(jax.jit, fn, compiler_options=None if inside else compiler_options(level))
+    options = None if inside else compiler_options(level)
+    jitted = partial(jax.jit, with_small_solves(fn), compiler_options=options)
     return remembered(("jit", computation, jax.tree.structure((args, shapes)), inside), jitted)(*args)

@@ -14,10 +14,10 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.foundation.jaxprs import equations, rewritten
 from numpyro_gvi.foundation.numerics import differ
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.arguments import as_array
-from numpyro_gvi.tracing.jaxprs import equations, rewritten
 from numpyro_gvi.tracing.wrappers import CENSORINGS
 
 _NAMES = ("censored", "left_censored", "right_censored", "mask")

@@ -19,9 +19,9 @@ from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 
 from numpyro_gvi.foundation.compiling import exact_products
+from numpyro_gvi.foundation.jaxprs import with_own_constants
 from numpyro_gvi.foundation.keys import fixed_key, stream, typed
 from numpyro_gvi.tracing.arguments import Data
-from numpyro_gvi.tracing.jaxprs import with_own_constants
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model_run import to_support
 from numpyro_gvi.tracing.plates import Sites

@@ -16,8 +16,8 @@ from jax import Array
 from jax.extend.core import Literal, jaxpr_as_fun
 from jax.lax import GatherScatterMode
 
+from numpyro_gvi.foundation.jaxprs import Sources, as_function, equations, rewritten, with_results
 from numpyro_gvi.foundation.numerics import differ
-from numpyro_gvi.tracing.jaxprs import Sources, as_function, equations, rewritten, with_results
 
 #: From an equation to a function of its inputs that flags the results that are wrong; None if none can be.
 Detector = Callable[[Any, Sources], Callable[..., Array] | None]

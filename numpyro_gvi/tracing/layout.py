@@ -14,9 +14,9 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, ZeroSumTransform
 
 from numpyro_gvi.errors import GVIError
+from numpyro_gvi.foundation.jaxprs import exponentiated, provenance_in_scans
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.gaussian_forms import same_map
-from numpyro_gvi.tracing.jaxprs import exponentiated, provenance_in_scans
 from numpyro_gvi.tracing.model_run import ModelRun, is_continuous_latent, is_latent, scale_of, to_support
 from numpyro_gvi.tracing.plates import Subsampled, subsampled_plates
 from numpyro_gvi.tracing.private import is_scanned, provenance

@@ -14,6 +14,7 @@ from numpyro import handlers
 from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.isolation import HANDLERS, current_call
+from numpyro_gvi.foundation.jaxprs import equations, widest, with_own_constants, work
 from numpyro_gvi.foundation.keys import fixed_key, stream
 from numpyro_gvi.foundation.staging import while_tracing
 from numpyro_gvi.tracing.alignment import check_alignment
@@ -24,7 +25,6 @@ from numpyro_gvi.tracing.fingerprint import Keyed, fingerprint, fingerprint_of
 from numpyro_gvi.tracing.flags import MisreadFlags, has_doubtful_flags, with_marked_flags
 from numpyro_gvi.tracing.frozen import Frozen
 from numpyro_gvi.tracing.integers import detectors_for
-from numpyro_gvi.tracing.jaxprs import equations, widest, with_own_constants, work
 from numpyro_gvi.tracing.layout import Layout, analyse, check_shapes
 from numpyro_gvi.tracing.model_run import ModelRun, at_typical_values, from_unconstrained
 from numpyro_gvi.tracing.plates import Sites, Subsampled, UseRows

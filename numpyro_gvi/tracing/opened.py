@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from numpyro_gvi.foundation.jaxprs import evaluated
 from numpyro_gvi.tracing.arguments import Data
-from numpyro_gvi.tracing.jaxprs import evaluated
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.plates import Sites
 

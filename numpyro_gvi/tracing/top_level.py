@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_gvi.foundation.compiling import remembered
+from numpyro_gvi.foundation.jaxprs import body_of
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.arguments import Data
-from numpyro_gvi.tracing.jaxprs import body_of
 from numpyro_gvi.tracing.layout import FEW_REALS, SMALL_SITE, Latent, Layout
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.model_run import ModelRun

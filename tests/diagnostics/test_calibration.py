@@ -23,8 +23,8 @@ from numpyro_gvi import (
     LogLoss,
     MMDLoss,
 )
+from numpyro_gvi.foundation.jaxprs import equations
 from numpyro_gvi.robust.sandwich import Sandwich, probe
-from numpyro_gvi.tracing.jaxprs import equations
 from tests.diagnostics.cases import CLEAN, ROWS, estimate, location
 from tests.models import KEY, design, fit, poisson_regression, regression
 

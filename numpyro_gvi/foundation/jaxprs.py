@@ -189,8 +189,8 @@ def rewritten(jaxpr: Any, substitute: Callable[[Any], Callable[..., Any] | None]
     """The jaxpr with ``substitute(equation)``, a function of the same inputs, wherever there is one."""
 
     def of_parameter(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(of_parameter, value))
+        if isinstance(value, tuple) and any(map(_is_jaxpr, value)):
+            return getattr(value, "_make", tuple)(map(of_parameter, value))
         return rewritten(value, substitute) if _is_jaxpr(value) else value
 
     def of_equation(equation: Any) -> Any:
