@@ -105,10 +105,8 @@ def _is_among(weights: Rows, earlier: list[Rows]) -> bool:
     """Rounds may go in a circle, so any earlier one will do."""
 
     def changed(before: Rows) -> int:
-        return sum(
-            np.count_nonzero(np.maximum(own, before[k]) > _SAME_WEIGHT * np.minimum(own, before[k]))
-            for k, own in weights.items()
-        )
+        pairs = ((own, before[name]) for name, own in weights.items())
+        return sum(int(np.sum(np.maximum(*pair) > _SAME_WEIGHT * np.minimum(*pair))) for pair in pairs)
 
     return min(map(changed, earlier)) <= _SETTLED * np.sqrt(sum(own.size for own in weights.values()))
 
