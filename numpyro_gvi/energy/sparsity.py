@@ -46,7 +46,8 @@ def find_links(products: Products, size: int) -> Any:
 
     def lit(colours: np.ndarray) -> np.ndarray:
         probes = colours[places // span] == np.arange(colours.max() + 1)[:, None]
-        return products(probes * random.uniform(1, 2, size)) != 0
+        # A row's diagonal may cancel its other entries, once they are rounded.
+        return probes | (products(probes * random.uniform(1, 2, size)) != 0)
 
     runs, rows = np.nonzero(lit(np.arange(-(-size // span))))
     while span > 1 and len(rows) <= _MOST_SUSPECTS * size:

@@ -40,6 +40,12 @@ def test_links_are_found_with_few_products(graph):
     assert (found @ np.eye(colours.max() + 1)[colours]).max() == 1
 
 
+def test_no_link_of_a_random_walk_is_lost_to_rounding():
+    walk = scipy.sparse.diags_array([-1.0, 2.1, -1.0], offsets=[-1, 0, 1], shape=(5000, 5000)).tocsr()
+    found = find_links(lambda vectors: np.round(vectors @ walk, 2), 5000)
+    assert (band(5000, 1) > found).nnz == 0
+
+
 def test_a_dense_matrix_has_no_links_to_find():
     assert find_links(lambda vectors: vectors.sum(1, keepdims=True) + vectors, 500) is None
 
