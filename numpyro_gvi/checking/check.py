@@ -29,6 +29,8 @@ from numpyro_gvi.tracing.layout import Layout
 
 # Importance sampling decides alone if this share of its draws counts, and finds this share of the limits.
 _EFFECTIVE_SHARE, _WELL_WITHIN = 0.7, 0.6
+# So many draws for each coordinate, or up to twice that, come first. They must meet these shares instead.
+_FIRST_FOR_EACH, _NEARLY_ALL, _FAR_WITHIN = 64, 0.97, 0.3
 # Half of its draws are so many times as wide along one coordinate, to see a tail that the guide lacks.
 _WIDENING = 2.5
 # In rows and coordinates, what its draws may cost.
@@ -96,12 +98,14 @@ def _with_densities(fitted: Fitted, count: int) -> tuple[Array, Array]:
     return fitted.over_draws(at_draw, key, count, paired=True)
 
 
-def guide_draws(fitted: Fitted, widened: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def guide_draws(
+    fitted: Fitted, widened: bool = False, count: int | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Points, the guide's log-density there, and its ratio to that of their own law. No key changes them."""
     if type(fitted.program.guide) is not DefaultGuide:
         points, log_q = jax.device_get(_with_densities(fitted, min(_count(fitted), 4096)))
         return points.astype(float), log_q.astype(float), np.ones(len(points))
-    (loc, root), count = gaussian_parts(fitted.setting.params), _count(fitted)
+    (loc, root), count = gaussian_parts(fitted.setting.params), count or _count(fitted)
     noise, ratios = np.random.default_rng(1).standard_normal((count // 2, len(loc))), np.ones(count // 2)
     if widened:
         axes = None if root.ndim == 1 else root / np.linalg.norm(root, axis=1, keepdims=True)
@@ -119,20 +123,27 @@ def guide_draws(fitted: Fitted, widened: bool = False) -> tuple[np.ndarray, np.n
     )
 
 
-@np.errstate(all="ignore")
 def by_weights(fitted: Fitted) -> tuple[Misfits, str] | None:
     """None unless the guide is plainly right."""
-    points, log_q, ratios = guide_draws(fitted, widened=True)
+    few = draws_within(2 * _FIRST_FOR_EACH * fitted.layout.size, _FEWEST_DRAWS, _MOST_DRAWS)
+    may_pay = type(fitted.program.guide) is DefaultGuide and 4 * few <= _count(fitted)
+    early = _reweighted(fitted, few, _NEARLY_ALL, _FAR_WITHIN) if may_pay else None
+    return early or _reweighted(fitted, _count(fitted), _EFFECTIVE_SHARE, _WELL_WITHIN)
+
+
+@np.errstate(all="ignore")
+def _reweighted(fitted: Fitted, count: int, share: float, within: float) -> tuple[Misfits, str] | None:
+    points, log_q, ratios = guide_draws(fitted, True, count)
     parts, robust, depths = fitted.energy.at(points, lambda found: (found.parts, found.robust, found.depth))
     energies, (_, level, _), depth = total(parts), quantiles(robust, ratios), quantiles(depths, ratios)[1]
     energies += stretched(robust.astype(float), level, depth, np) if depth > 0 else 0
     weights = ratios * np.nan_to_num(scipy.special.softmax(-energies - log_q))
-    if not weights.sum() ** 2 / np.sum(weights**2) > _EFFECTIVE_SHARE * ratios.sum() ** 2 / np.sum(ratios**2):
+    if not weights.sum() ** 2 / np.sum(weights**2) > share * ratios.sum() ** 2 / np.sum(ratios**2):
         return None
     misfits = {
         k: Misfit.of(quantiles(v, ratios), quantiles(v, weights)) for k, v in _watched(fitted, points).items()
     }
-    is_right = max(each.score() for each in misfits.values()) < _WELL_WITHIN
+    is_right = max(each.score() for each in misfits.values()) < within
     return (misfits, f"importance sampling with {len(points):,} draws") if is_right else None
 
 

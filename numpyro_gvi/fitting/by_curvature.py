@@ -20,8 +20,9 @@ _FOR_EACH, _MOST_DRAWS, _MOST_IF_ROUGH, _CHEAP = 6, 2048, 128, 1e6
 _MOST_STEPS = 60
 # In sds and in logs: a step below this ends the fit, and none is longer than the second.
 _STILL, _LONGEST = 0.003, 3.0
-# Rounding may stop the steps short of that. It is no matter below this.
-_ROUNDED = 0.05
+# Rounding may stop the steps short of that, and a root may turn among few draws for long. It is no matter
+# below this, once so many steps have been taken.
+_ROUNDED, _PATIENCE = 0.05, 20
 # The Gaussian of a hierarchy stays out of its funnel: no scale's sd is above this.
 _WIDEST_SCALE = 0.3
 
@@ -79,7 +80,7 @@ def best_gaussian(
         history.append(value * energy.inputs.strength)
         if roughly and len(history) > 4 and history[-5] - history[-1] < energy.inputs.strength:
             return Settled(energy, loc, cholesky_of_root(root, np), history)
-        if size < _STILL or (size < _ROUNDED and pace < 0.1):
+        if size < _STILL or (size < _ROUNDED and (pace < 0.1 or len(history) > _PATIENCE)):
             energy, drift = energy.following(loc, loc + noise @ root.T) if follows_units else (energy, 0.0)
             if drift < 3 * _STILL:
                 return Settled(energy, loc, cholesky_of_root(root, np), history)

@@ -20,6 +20,8 @@ _ALIKE = 0.7
 # Newton's iterations for a random subset and for its likelier half. Only the best few are then finished, as
 # in Rousseeuw and Van Driessen (2006), Computing LTS regression for large data sets.
 _FOR_A_SUBSET, _FOR_ITS_HALF, _FINISHED = 10, 3, 8
+# A subset costs as much as all rows. There are fewer if they would pass this, in rows and coordinates.
+_FOR_ALL_SUBSETS = 2_000_000
 
 
 class Weighting(IntEnum):
@@ -121,9 +123,8 @@ def _weighted_fits(landscape: Landscape) -> Candidates:
     fits = jax.tree.map(lambda *parts: xp.stack(parts), plain, guarded, softened(guarded), trimmed(plain))
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
         random = np.random.default_rng(0)
-        chances = {
-            name: random.random((RANDOM_STARTS, *own.shape), np.float32) for name, own in ordinary.items()
-        }
+        count = np.clip(_FOR_ALL_SUBSETS // landscape.energy.cost, _FINISHED, RANDOM_STARTS)
+        chances = {name: random.random((count, *own.shape), np.float32) for name, own in ordinary.items()}
         rough = steering.map(from_subset, chances)
         best = unlike_best(landscape, rough.point, total(rough.energy[:, None]), _FINISHED)
         more = steering.map(
