@@ -57,10 +57,10 @@ def gaussian_stage(posterior):
 
 
 def published_loss(name):
-    """Two of the sound stars lie far out, and "auto" would add some log-loss for them. This is its weight."""
-    beta = PUBLISHED[name][2]
+    """The references lack the log-loss that "auto" would add in two data sets. So those get its weight."""
+    beta, sigma = PUBLISHED[name][2], {"stars": 0.42, "stackloss": 3.4}.get(name)
     return BetaLoss(
-        beta, weight=(2 * np.pi * 0.42**2) ** (beta / 2) * np.sqrt(1 + beta) if name == "stars" else "auto"
+        beta, weight=(2 * np.pi * sigma**2) ** (beta / 2) * np.sqrt(1 + beta) if sigma else "auto"
     )
 
 
