@@ -157,16 +157,24 @@ def test_a_divergence_that_gives_no_posterior(kind, divergence):
     is_sound(fit(model, 3 + NOISE, divergence=Renyi(0.5)), mu=3)
 
 
-@pytest.mark.parametrize(
-    ("kind", "guide"), [(findings.NoMode, AutoDelta), (findings.NoCurvature, AutoLaplaceApproximation)]
-)
-def test_a_point_guide_in_a_funnel(kind, guide):
+@pytest.mark.parametrize("guide", [AutoDelta, AutoLaplaceApproximation])
+def test_a_point_guide_in_a_funnel(guide):
     def model(y):
         tau = numpyro.sample("tau", dist.HalfNormal(2))
         numpyro.sample("y", dist.Normal(numpyro.sample("effects", dist.Normal(0, tau).expand([8])), 1), obs=y)
 
-    earns(kind, ["eave the guide out"], quiet_fit(model, NOISE[:8], guide=guide(model), max_steps=8192))
+    failed = quiet_fit(model, NOISE[:8], guide=guide(model), max_steps=8192)
+    earns(findings.NoMode, ["Leave the guide out"], failed)
     is_sound(fit(model, NOISE[:8]), effects=0)
+
+
+def test_a_laplace_guide_on_a_kink():
+    def model(y):
+        numpyro.sample("y", dist.Laplace(numpyro.sample("mu", dist.Normal(0, 10)), 1), obs=y)
+
+    failed = quiet_fit(model, NOISE[:51], guide=AutoLaplaceApproximation(model))
+    earns(findings.NoCurvature, ["leave the guide out"], failed)
+    is_sound(fit(model, NOISE[:51]), mu=0)
 
 
 def test_a_power_integral_that_diverges():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import biject_to
 
 from numpyro_gvi.divergences.schedule import LAST_STEP
 from numpyro_gvi.findings import Finding, NoCurvature, NoMode
@@ -16,15 +17,16 @@ from numpyro_gvi.guides.laplace import curvature
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.result.fitted import Fitted
 from numpyro_gvi.tracing.autoguides import laplace_in
+from numpyro_gvi.tracing.wrappers import typical_value
 
 _FITTED = "Or leave the guide out, for a Gaussian that is fitted."
 # Beyond this many sds, Newton's step says that the point is no minimum.
 _OFF_THE_MODE = 0.5
 # An energy that rises so many times as fast as the Gaussian's makes that three times too wide.
 _TOO_STEEP = 9
-# Elements that sit at their prior's centre each gain 1 in log-density as its spread shrinks by a factor of e.
-# They gain nearly that, and the whole objective at least half of it, where the spread is collapsing.
-_GATHERED, _FALL = 0.9, 0.5
+# A spread is collapsing if it can shrink by a factor of e, with its elements, while the loss takes back under
+# this share of what their prior gains, and the whole objective falls by so much.
+_TAKEN_BACK, _FALL = 0.1, 0.5
 
 
 @sized_jit(1)
@@ -32,18 +34,23 @@ def _collapsing(fitted: Fitted, pairs: tuple[tuple[str, str], ...]) -> Array:
     """For each latent and parent of its spread, whether the objective falls as that spread shrinks."""
     layout, strength = fitted.layout, fitted.objective.divergence.strength(LAST_STEP)
     centre = layout.unpack(fitted.point_of(fitted.run(fitted.program.centre()).model))
+    sites = fitted.model_at(layout.pack(centre)).sites
 
     def collapses(name: str, parent: str) -> Array:
-        def at(shift: Array) -> tuple[Array, Array]:
-            run = fitted.model_at(layout.pack(centre | {parent: centre[parent] + shift}))
+        prior = sites[name]["fn"]
+        middle = biject_to(prior.support).inv(typical_value(prior))
+
+        def at(shift: Array) -> tuple[Array, Array, Array]:
+            gathered = middle + (centre[name] - middle) * jnp.exp(-jnp.abs(shift))
+            run = fitted.model_at(layout.pack(centre | {parent: centre[parent] + shift, name: gathered}))
             # AutoDelta's mode is in the latents' own space.
             jacobian = 0.0 if laplace_in(fitted.program.guide) else run.log_jacobian(parent).sum()
-            energy = fitted.loss(run, fixed_key()) / strength - fitted.log_prior(run) + jacobian
-            return run.log_prior(name) / layout.latents[name].size, energy
+            loss = fitted.loss(run, fixed_key()) / strength
+            return run.log_prior(name), loss, loss - fitted.log_prior(run) + jacobian
 
-        gains, energies = jax.lax.map(at, jnp.array([0.0, -1.0, 1.0]))
+        gain, lost, rise = (own[1:] - own[0] for own in jax.lax.map(at, jnp.array([0.0, -1.0, 1.0])))
         # A spread that has underflowed gives NaN.
-        return jnp.any(~((gains[1:] < gains[0] + _GATHERED) | (energies[1:] > energies[0] - _FALL)))
+        return jnp.any(~((gain <= 0) | (jnp.abs(lost) > _TAKEN_BACK * gain) | (rise > -_FALL)))
 
     return jnp.stack([collapses(*pair) for pair in pairs])
 
