@@ -320,19 +320,3 @@ def test_chains_that_cannot_cross_between_modes():
     is_sound(crossed, t=0)
     # The ripples are far finer than the prior, so they leave its spread as it is.
     np.testing.assert_allclose(crossed.sample(KEY, 4000)["t"].std(0), 1, atol=0.07)
-
-
-def test_a_well_that_few_particles_miss():
-    def model(y, prior_sd):
-        numpyro.sample(
-            "y", dist.Normal(numpyro.sample("mu", dist.Normal(0, prior_sd).expand([40])), 1), obs=y
-        )
-
-    y = np.random.default_rng(0).normal(size=(10, 40))
-    # The automatic weight as a number, so that no row gets a share of the log-loss, which has no well.
-    loss = BetaLoss(0.5, weight=1.5**0.5 * (2 * np.pi) ** 0.25)
-    call = partial(GVI(model, loss=loss).exact, KEY, y, method="smc", num_chains=2, progress_bar=False)
-    with pytest.warns(findings.MissedMass, match="Raise num_samples, or tighten the priors"):
-        call(1000.0, num_samples=200)
-    is_sound(call(1000.0, num_samples=1000), mu=0)
-    assert call(1.0, num_samples=200).notes == []

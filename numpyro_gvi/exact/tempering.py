@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import logsumexp
+from scipy.optimize import brentq
+from scipy.special import expit, logsumexp
 
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.exact.target import HOPELESS, Target, TrialDraws
@@ -42,10 +43,18 @@ class _Population(NamedTuple):
     root: Any
 
 
+def _placed(target: Target, points: Array) -> tuple[Array, Array]:
+    """The loss at each point, and the log of the prior over its even mixture with the fit's Gaussian."""
+    loss, log_prior = target.fitted.in_batches(target.energies, points)
+    return loss, np.log(2) + jax.nn.log_sigmoid(log_prior - jax.vmap(target.gaussian.log_prob)(points))
+
+
 @sized_jit(2)
-def _from_prior(target: Target, rng_key: Array, count: int) -> tuple[Array, Array]:
-    points = target.fitted.pair(rng_key).sample_prior(count)
-    return points, target.fitted.in_batches(target.energies, points)[0]
+def _from_prior_and_fit(target: Target, rng_key: Array, count: int) -> tuple[Array, Array, Array]:
+    """``count`` draws of the prior, and `_placed` for those and then as many of the fit."""
+    points = target.fitted.pair(stream(rng_key, 0)).sample_prior(count)
+    fits = jax.vmap(target.gaussian.push)(jax.random.normal(stream(rng_key, 1), points.shape, points.dtype))
+    return points, *_placed(target, jnp.vstack([points, fits]))
 
 
 def _move(
@@ -113,8 +122,7 @@ def _climb(
         batch_size=batch if batch < len(state.weights) else 0,
     )
     state, info = kernel(rng_key, state, _MOVES, colder, {})
-    loss = target.fitted.in_batches(target.energies, state.particles)[0]
-    return state, loss, info.update_info.mean()
+    return state, *_placed(target, state.particles), info.update_info.mean()
 
 
 def _population(particles: np.ndarray, weights: np.ndarray, dense: bool) -> _Population:
@@ -154,6 +162,20 @@ def _next_coldness(
     return coldest if rise == rises[0] else coldness + rise
 
 
+def _bridged(log_total: float, own: np.ndarray, known: np.ndarray) -> float:
+    """``log_total``, kept within three standard errors of the rung's mass by bridge sampling.
+
+    The sum over rungs goes astray where the particles lag behind the rise of a well, and never recovers.
+    ``own`` and ``known`` are the log of the rung's density over a normalised one, at draws from each.
+    """
+    ratios = np.append(own, known) + np.log(len(own) / len(known)) - log_total
+    ratios, share = np.clip(np.nan_to_num(ratios, nan=-1e4), -1e4, 1e4), len(own) / len(ratios)
+    error = brentq(lambda error: expit(ratios - error).mean() - share, -2e4, 2e4)
+    # Draws that do not overlap say nothing.
+    margin = 3 / np.sqrt(expit(ratios - error) @ expit(error - ratios) + 1e-300)
+    return log_total + float(np.clip(0, error - margin, error + margin))
+
+
 def temper(
     target: Target, trials: TrialDraws, coldest: float, count: int, random: np.random.Generator
 ) -> Tempered:
@@ -162,7 +184,8 @@ def temper(
     def key() -> Array:
         return host_key(random)
 
-    points, loss = jax.device_get(_from_prior(target, key(), count))
+    points, known_loss, known_ratio = jax.device_get(_from_prior_and_fit(target, key(), count))
+    loss, known_loss = known_loss[:count], known_loss.astype(float)
     dtype, usable = points.dtype.type, np.isfinite(points).all(1) & (loss < HOPELESS)
     if usable.mean() < _FEWEST_USABLE:
         raise GVIError(
@@ -179,9 +202,10 @@ def temper(
         population = _population(points, weights, target.root.ndim == 2)
         state = TemperedSMCState(points, weights.astype(dtype), dtype(coldness))
         inputs = dtype(colder), dtype(loss.min()), population, dtype(step)
-        state, loss, accepted = jax.device_get(_climb(target, state, *inputs, key()))
+        state, loss, ratio, accepted = jax.device_get(_climb(target, state, *inputs, key()))
         points, loss, weights = state.particles, loss.astype(float), state.weights.astype(float)
         if coldness > 0:
+            log_total = _bridged(log_total, ratio - coldness * loss, known_ratio - coldness * known_loss)
             rungs.append((points, loss, coldness, log_total))
         lost_mass |= log_total < trials.least_log_total(coldness) - 1
         if last:

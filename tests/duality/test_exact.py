@@ -13,6 +13,7 @@ from scipy.stats import norm
 
 import numpyro_gvi as gvi
 from numpyro_gvi import GVI, BetaLoss, GVIError, GVIWarning
+from numpyro_gvi.exact.target import TrialDraws
 from tests import models
 
 X = np.linspace(1, 3, 12)
@@ -276,3 +277,28 @@ def test_a_simulated_loss_is_refused():
 def test_bad_input_names_the_cause(options, message):
     with pytest.raises(GVIError, match=message):
         exact(models.normal_mean, models.Y, **options)
+
+
+def far_apart(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("mu", dist.Normal(0, 1000).expand([40])), 1), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_the_mass_of_a_well_that_the_particles_enter_late(seed):
+    y, weight, grid = np.random.default_rng(0).normal(size=(10, 40)), 2.0, np.linspace(-12, 12, 4001)
+    # The objective is a sum over the coordinates. Each has a well in a loss that is otherwise level.
+    level = weight * y.size * (1 / BETA + ((2 * np.pi) ** (-BETA / 2) / np.sqrt(1 + BETA) - 1) / (1 + BETA))
+    depths = weight * (norm.pdf(y[..., None], grid) ** BETA).sum(0) / BETA
+    least = level - np.log1p(np.expm1(depths) @ norm.pdf(grid, 0, 1000) * (grid[1] - grid[0])).sum()
+    options = {"method": "smc", "num_chains": 2, "key": jax.random.key(seed)}
+    result = exact(far_apart, y, loss=BetaLoss(BETA, weight=weight), **options)
+    assert result.notes == []
+    assert result.value == pytest.approx(least, abs=1)
+
+
+def test_less_mass_than_the_fit_covers_is_reported(monkeypatch):
+    bound = TrialDraws.least_log_total
+    monkeypatch.setattr(TrialDraws, "least_log_total", lambda own, cold: bound(own, cold) + 5 * (cold == 1))
+    with pytest.warns(gvi.findings.MissedMass):
+        exact(line, design_of(1), Y, method="smc", num_chains=2)
