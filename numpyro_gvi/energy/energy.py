@@ -25,6 +25,8 @@ from numpyro_gvi.tracing.program import Params
 # One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
 _NUMBERS_IN_A_CALL = 2**16
 _FEWEST_LANES, _MOST_LANES = 8, 32
+# Points share a pass over the data, but not their sums over counts, so a call of those may hold fewer.
+_FEWEST_SUMMED = 4
 # Beyond so many rows in a call, a CPU maps fresh memory each time, which doubles its cost.
 _MOST_ROWS_ON_A_CPU = 2**20
 # A regression takes about so many operations for each row.
@@ -45,6 +47,10 @@ def total(parts: Any) -> Any:
     return xp.where(xp.isfinite(sums), sums, np.inf)
 
 
+def _affordable(cost: float, fewest: int) -> int:
+    return int(np.clip(2 ** round(np.log2(_NUMBERS_IN_A_CALL / cost)), fewest, _MOST_LANES))
+
+
 class Energy:
     """``loss / strength - log prior``. A *term* is a vector of weights on the `sites`.
 
@@ -52,6 +58,8 @@ class Energy:
     ----------
     lanes
         The points that it pays to evaluate together.
+    block
+        The points in one call, which fewer are padded to.
     cost
         Of one point, in rows and coordinates, or in as many as would take as long as the model does.
     """
@@ -66,17 +74,17 @@ class Energy:
         ]
         self.whole = np.ones(len(self.sites), self.dtype)
         self.cost = max(self.layout.rows + self.layout.size, int(model.work / _WORK_OF_A_ROW))
-        affordable = 2 ** round(np.log2(_NUMBERS_IN_A_CALL / self.cost))
-        self.lanes = int(np.clip(affordable, _FEWEST_LANES, _MOST_LANES))
+        summed = inputs.objective.integrated_sites(self.layout)
+        row_cost = _OF_A_SUM if any(self.layout.observed[name].is_discrete for name in summed) else 1
+        self.lanes = _affordable(self.cost, _FEWEST_LANES)
         is_tall = self.lanes * self.layout.rows > _MOST_ROWS_ON_A_CPU and jax.default_backend() == "cpu"
-        self._block, self._calls = 1 if is_tall else self.lanes, 0
-        self._vectors = min(self._block, self.layout.size)
+        self.block = self.lanes if row_cost == 1 else _affordable(self.cost * row_cost, _FEWEST_SUMMED)
+        self.block, self._calls = 1 if is_tall else self.block, 0
+        self._vectors = min(self.block, self.layout.size)
         self._evaluate, self._expand = evaluate.for_a_loop(), expand.for_a_loop()
         # A Python float and an array of one would each get a program.
         own = jax.tree.map(self._canonical, (inputs.objective, inputs.log_units, inputs.strength))
         leaves, structure = jax.tree.flatten(Numbers(own[0], inputs.data, inputs.params, *own[1:]))
-        summed = inputs.objective.integrated_sites(self.layout)
-        row_cost = _OF_A_SUM if any(self.layout.observed[name].is_discrete for name in summed) else 1
         self._fixed = (
             remembered(("form", model.key, structure), lambda: Form(model, structure, row_cost)),
             tuple(leaves),
@@ -172,9 +180,9 @@ class Energy:
                 )
             return read(self._evaluate(*self._fixed, block, weights, well))
 
-        if len(points) == self._block:
+        if len(points) == self.block:
             return self.steering.fetch(of_block(self._floats(points)))
-        return self.steering.in_blocks(of_block, self._floats(points), self._block)
+        return self.steering.in_blocks(of_block, self._floats(points), self.block)
 
     def values(self, points: Any) -> Any:
         return total(self.at(points, lambda found: found.parts))
@@ -186,7 +194,7 @@ class Energy:
         """Compile both programs in the background, side by side."""
         if self.steering is ON_HOST and not recalled(("prepared", self._fixed[0])):
             remembered(("prepared", self._fixed[0]), lambda: True)
-            points = np.zeros((self._block, self.layout.size), self.dtype)
+            points = np.zeros((self.block, self.layout.size), self.dtype)
             evaluate.prepare(*self._fixed, points, self.whole, self._floats(NO_WELL))
         if with_curvature:
             self._has_curvature  # noqa: B018

@@ -264,9 +264,10 @@ class Landscape:
                 found.log_units,
             )
 
-        return Surface(
-            expansion, lambda points, units: self.at(in_units(units), points, False).parts, self.steering
-        )
+        def terms(points: Any, units: Any) -> Any:
+            return self.at(in_units(units), points, False).parts
+
+        return Surface(expansion, terms, self.steering, energy.block)
 
     def surprises(self, point: Any, chance: dict[str, Any] | None = None) -> dict[str, Any]:
         """How far each row's log-density is below that of the likelier half of the rows.

@@ -17,6 +17,8 @@ from numpyro_gvi.foundation.steering import IN_TRACE, Steering
 Energy = Callable[[Array, Any], tuple[Array, Any]]
 
 _STEP_SIZES = np.array([0, 4.0**-8, 4.0**-6, 4.0**-4, 4.0**-3, 4.0**-2, 1 / 4, 1 / 2, 1, 2, 4, 16, 64])
+# Their places, the likeliest first. Four of them are the fewest that can show Newton's own step to be best.
+_LIKELIEST, _FEWEST_TRIALS = np.array([0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 2, 1]), 4
 _SHRINKAGES = 4.0 ** -np.arange(8)
 # A gain below this, in nats, moves the point by under a twentieth of an sd.
 _CONVERGED = 1e-3
@@ -47,6 +49,8 @@ class Surface(NamedTuple):
     #: From points and a context to the terms at each.
     terms: Callable[[Array, Any], Array]
     steering: Steering = IN_TRACE
+    #: So many points cost no more than one. On the host, a line search begins with only so many.
+    block: int = len(_STEP_SIZES)
 
     @classmethod
     def of(cls, energy: Energy) -> "Surface":
@@ -78,6 +82,27 @@ def expansion(
         return gradient, hessian + jnp.where(caution > 0, caution * scores.T @ scores, 0.0), later
 
 
+def _along_the_line(surface: Surface, trials: Array, context: Any, is_still: Any) -> tuple[Array, Array]:
+    """Each trial's terms, and their rise from the first's. It is infinite for those that were not needed."""
+    xp = surface.steering.xp
+
+    def with_rises(terms: Any) -> tuple[Array, Array]:
+        rises = xp.sum(terms - terms[0], 1)
+        return terms, xp.where(xp.isfinite(rises), rises, np.inf)
+
+    first, rest = np.split(_LIKELIEST, [max(surface.block, _FEWEST_TRIALS)])
+    if xp is jnp or not len(rest):
+        return with_rises(surface.terms(trials, context))
+    found = surface.terms(trials[first], context)
+    terms = np.full((len(trials), found.shape[1]), np.inf, found.dtype)
+    terms[first] = found
+    best = np.argmin(with_rises(terms)[1])
+    rest = rest[np.where(rest > first.max(), best == first.max(), best <= first[1:].min() and not is_still)]
+    if len(rest):
+        terms[rest] = surface.terms(trials[rest], context)
+    return with_rises(terms)
+
+
 @np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
 def minimise(surface: Surface, start: Minimum, iterations: int = 40) -> Minimum:
     """Newton's method with the Hessian's eigenvalues made positive, and a wide line search.
@@ -102,9 +127,8 @@ def minimise(surface: Surface, start: Minimum, iterations: int = 40) -> Minimum:
         step = xp.where(stuck, xp.where(step < 0, -_ESCAPE, _ESCAPE).astype(dtype), step)
         sizes = xp.asarray(_STEP_SIZES.astype(dtype))
         trials = point + sizes[:, None] * (basis @ (change @ step))
-        terms = surface.terms(trials, context)
-        rises = xp.sum(terms - terms[0], 1)
-        best = xp.argmin(xp.where(xp.isfinite(rises), rises, np.inf))
+        terms, rises = _along_the_line(surface, trials, context, step @ step < _CONVERGED)
+        best = xp.argmin(rises)
         overshot = sizes[best] < _OVERSHOT
         # An overshoot earns one more try, with the scores' curvature.
         gain = xp.where(overshot & (caution == 0) & (step @ step > 10 * _CONVERGED), np.inf, -rises[best])

@@ -9,33 +9,32 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 # A guess at those of a loop whose length is not known, such as an ODE's solver.
 _TURNS = 30
-_EXPONENTIALS = ("exp", "exp2", "pow", "logistic")
 
 
 def _is_jaxpr(value: Any) -> bool:
     return isinstance(value, ClosedJaxpr | Jaxpr)
 
 
-def _open(jaxpr: Any) -> Any:
+def opened(jaxpr: Any) -> Any:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
 def nested(jaxpr: Any) -> Iterator[Any]:
     """The jaxpr, and those of every ``jit``, loop and branch in it."""
     yield jaxpr
-    for equation in _open(jaxpr).eqns:
+    for equation in opened(jaxpr).eqns:
         for value in equation.params.values():
             for part in filter(_is_jaxpr, value if isinstance(value, tuple) else (value,)):
                 yield from nested(part)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    return (equation for part in nested(jaxpr) for equation in _open(part).eqns)
+    return (equation for part in nested(jaxpr) for equation in opened(part).eqns)
 
 
 def widest(traced: Any) -> int:
     """The size of the largest array that is computed; 0 if an input or a constant is as large."""
-    given = [*(own.aval for own in _open(traced).invars), *traced.consts]
+    given = [*(own.aval for own in opened(traced).invars), *traced.consts]
     made = (own.aval for equation in equations(traced) for own in equation.outvars)
     inputs, results = (max((getattr(own, "size", 0) for own in each), default=0) for each in (given, made))
     return results if results > inputs else 0
@@ -44,7 +43,7 @@ def widest(traced: Any) -> int:
 def work(jaxpr: Any) -> float:
     """About how many elementwise operations it is worth. A matrix's products cost a quarter of one each."""
     found = 0.0
-    for equation in _open(jaxpr).eqns:
+    for equation in opened(jaxpr).eqns:
         name, size = equation.primitive.name, sum(getattr(own.aval, "size", 0) for own in equation.outvars)
         if inner := [own for own in jax.tree.leaves(equation.params) if _is_jaxpr(own)]:
             found += sum(map(work, inner)) * equation.params.get("length", _TURNS if name == "while" else 1)
@@ -60,58 +59,9 @@ def work(jaxpr: Any) -> float:
 
 def body_of(equation: Any) -> Any:
     """The body of a ``jit`` or a ``scan``, whose variables match the equation's one to one; else None."""
-    bodies = [_open(value) for value in equation.params.values() if _is_jaxpr(value)]
+    bodies = [opened(value) for value in equation.params.values() if _is_jaxpr(value)]
     counts = [(len(own.invars), len(own.outvars)) for own in (*bodies, equation)]
     return bodies[0] if len(bodies) == 1 and counts[0] == counts[1] else None
-
-
-def _alike(outer: list[Any], inner: list[Any]) -> int:
-    return sum(one.aval.ndim == other.aval.ndim for one, other in zip(outer, inner, strict=True))
-
-
-def _reached(jaxpr: Any, inputs: list[frozenset[str]]) -> list[frozenset[str]]:
-    known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
-    for equation in jaxpr.eqns:
-        given, body = [known.get(id(own), frozenset()) for own in equation.invars], body_of(equation)
-        if (name := equation.primitive.name) == "scan" and body is not None:
-            # The constants and then the carry come first, and only they have no axis of steps.
-            end, count = _alike(equation.invars, body.invars), _alike(equation.outvars, body.outvars)
-            carried = slice(end - count, end)
-            while True:
-                made = _reached(body, given)
-                grown = [old | new for old, new in zip(given[carried], made, strict=False)]
-                if grown == given[carried]:
-                    break
-                given[carried] = grown
-            made[: len(grown)] = grown
-        elif name in ("jit", "pjit") and body is not None:
-            made = _reached(body, given)
-        else:
-            made = [frozenset().union(*given)] * len(equation.outvars)
-        known.update(zip(map(id, equation.outvars), made, strict=True))
-    return [known.get(id(own), frozenset()) for own in jaxpr.outvars]
-
-
-def provenance_in_scans(fn: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Any:
-    """For each leaf of the result, the inputs that it reads. NumPyro's has all of a ``scan`` read all."""
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(inputs)
-    found = _reached(_open(traced), [frozenset([name]) for name in sorted(inputs)])
-    return jax.tree.unflatten(jax.tree.structure(shapes), found)
-
-
-def exponentiated(fn: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> set[str]:
-    """The inputs that pass through an exponential on their way to the result, before they meet any other."""
-    jaxpr, found = _open(jax.make_jaxpr(fn)(inputs)), set()
-    reads = {id(own): {name} for own, name in zip(jaxpr.invars, sorted(inputs), strict=True)}
-    for equation in with_results(jaxpr, jaxpr.outvars).eqns:
-        names = set().union(*(reads.get(id(own), ()) for own in equation.invars))
-        reads |= dict.fromkeys(map(id, equation.outvars), names)
-        inner = (
-            own for part in jax.tree.leaves(equation.params) if _is_jaxpr(part) for own in equations(part)
-        )
-        if len(names) == 1 and any(own.primitive.name in _EXPONENTIALS for own in (equation, *inner)):
-            found |= {k for k in names if equation.outvars[0].aval.size <= np.size(inputs[k])}
-    return found
 
 
 class Sources:
@@ -134,7 +84,7 @@ class Sources:
 
 
 def _changed(jaxpr: Any, **changes: Any) -> Any:
-    changed = _open(jaxpr).replace(**changes)
+    changed = opened(jaxpr).replace(**changes)
     return changed if isinstance(jaxpr, Jaxpr) else jaxpr.replace(jaxpr=changed)
 
 
@@ -149,8 +99,8 @@ def with_results(jaxpr: Any, variables: list[Any]) -> Any:
     """The jaxpr that gives these variables, with only the equations that they need."""
     sources = Sources(jaxpr)
     needed = {id(equation) for variable in variables for equation in sources.behind(variable)}
-    frame = jax.make_jaxpr(lambda *_: [0] * len(variables))(*[0] * len(_open(jaxpr).invars))
-    kept = [equation for equation in _open(jaxpr).eqns if id(equation) in needed]
+    frame = jax.make_jaxpr(lambda *_: [0] * len(variables))(*[0] * len(opened(jaxpr).invars))
+    kept = [equation for equation in opened(jaxpr).eqns if id(equation) in needed]
     return _changed(jaxpr, eqns=kept, outvars=variables, debug_info=frame.jaxpr.debug_info)
 
 
@@ -171,7 +121,7 @@ def evaluated(traced: Any, inputs: list[Any], given: dict[int, Any]) -> tuple[di
 
     The ``given`` variables take other values.
     """
-    jaxpr = _open(traced)
+    jaxpr = opened(traced)
     known = dict(zip(map(id, jaxpr.invars), inputs, strict=False))
     known |= dict(zip(map(id, jaxpr.constvars), traced.consts, strict=True)) | given
 
@@ -202,4 +152,4 @@ def rewritten(jaxpr: Any, substitute: Callable[[Any], Callable[..., Any] | None]
 
     if not any(map(substitute, equations(jaxpr))):
         return jaxpr
-    return _changed(jaxpr, eqns=list(map(of_equation, _open(jaxpr).eqns)))
+    return _changed(jaxpr, eqns=list(map(of_equation, opened(jaxpr).eqns)))

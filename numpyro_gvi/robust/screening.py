@@ -82,7 +82,7 @@ def plain_fit(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | Non
         return gradient @ basis, products @ basis + caution * np.nan_to_num(scores @ scores.T), None
 
     surface = Surface(
-        expansion, lambda points, _: plain.at(points, lambda found: found.parts), plain.steering
+        expansion, lambda points, _: plain.at(points, lambda found: found.parts), plain.steering, plain.block
     )
     start: Any = loc.astype(plain.dtype), None, root.astype(plain.dtype)
     mode = minimise(surface, at_rest(*start))

@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform, ZeroSumTransform
 
 from numpyro_gvi.errors import GVIError
-from numpyro_gvi.foundation.jaxprs import exponentiated, provenance_in_scans
+from numpyro_gvi.foundation.flows import Flow, flows, of_all
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.gaussian_forms import same_map
 from numpyro_gvi.tracing.model_run import ModelRun, is_continuous_latent, is_latent, scale_of, to_support
@@ -50,8 +50,10 @@ class Latent:
     subsampled: bool
     #: Whether its elements are independent given its parents.
     is_elementwise: bool
-    #: Whether the model exponentiates it by itself, as it does the log of a scale.
+    #: Whether it is one of a few real numbers that the model exponentiates alone, as the log of a scale.
     is_logarithm: bool
+    #: Whether the model multiplies it by another latent ahead of any link, as it does non-centred effects.
+    is_multiplied: bool
 
     @property
     def size(self) -> int:
@@ -115,7 +117,7 @@ class Layout:
     @property
     def is_hierarchical(self) -> bool:
         """Whether some latents may set the spread of effects, in the centred form or the other."""
-        effects = set(self.effects)
+        effects = {name for name in self.effects if self.latents[name].is_multiplied}
         shared = (own for site in self.observed.values() for own in site.parameter_parents if own & effects)
         centred = any(own.spread_parents - own.support_parents - {name} for name, own in self.latents.items())
         return centred or any(own & set(self.bounded) for own in shared)
@@ -245,23 +247,22 @@ def _drop_unread_states(
     discrete = {name: site["value"] for name, site in sites.items() if not is_continuous_latent(site)}
     doubted = [name for name in sites if _union(sources[name].get("prior")) & set(discrete)]
     if doubted:
-        reads = provenance_in_scans(lambda given: _dependencies(run_with(given)), discrete)
+        reads = flows(lambda given: _dependencies(run_with(given)), discrete)
         for name in doubted:
-            unread = set(discrete) - _union(reads[name])
+            unread = set(discrete) - of_all(reads[name]).sources
             sources[name] = jax.tree.map(lambda own, unread=unread: own - unread, sources[name])
 
 
-def _logarithms(run: ModelRun, run_with: Callable[[dict[str, Array]], ModelRun]) -> set[str]:
-    """Among the few real numbers of a model that has many. ``exp(Normal)`` is fitted as a LogNormal is."""
-    sites = {name: site for name, site in run.sites.items() if is_continuous_latent(site)}
-    few = {k for k, site in sites.items() if jnp.size(site["value"]) <= FEW_REALS}
-    if few == set(sites) or not (real := {k for k in few if is_real(sites[k]["fn"].support)}):
-        return set()
+def _into_parameters(run: ModelRun, run_with: Callable[[dict[str, Array]], ModelRun]) -> Flow:
+    """What the model makes of its latents, if it has both effects and others."""
+    values = {name: site["value"] for name, site in run.sites.items() if is_continuous_latent(site)}
+    if len(values) < 2 or all(jnp.size(own) <= FEW_REALS for own in values.values()):
+        return Flow()
 
     def parameters(given: dict[str, Array]) -> list[Any]:
         return [own.get("parameters", own.get("spread")) for own in _dependencies(run_with(given)).values()]
 
-    return real & exponentiated(parameters, {name: site["value"] for name, site in sites.items()})
+    return of_all(flows(parameters, values))
 
 
 def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
@@ -270,7 +271,7 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
     values = {name: site["value"] for name, site in run.sites.items() if is_latent(site)}
     sources = provenance(lambda **given: _dependencies(run_with(given)), **values) if values else {}
     _drop_unread_states(sources, run, run_with)
-    plates, logarithms = subsampled_plates(run.sites), _logarithms(run, run_with)
+    plates, flow = subsampled_plates(run.sites), _into_parameters(run, run_with)
     latents, axes, shapes = {}, {}, {}
     for name, site in run.sites.items():
         if site["type"] == "deterministic":
@@ -295,7 +296,10 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
                 proper=not flat_prior and (mask is True or run.is_imputed(name)),
                 subsampled=any(plate.name in axes[name] for plate in plates),
                 is_elementwise=not innermost(site["fn"]).event_shape and not is_scanned(site),
-                is_logarithm=name in logarithms,
+                is_logarithm=name in flow.exponentiated
+                and jnp.size(site["value"]) <= FEW_REALS
+                and is_real(site["fn"].support),
+                is_multiplied=name in flow.multiplied,
             )
     observed = {
         name: Observed(

@@ -4,14 +4,14 @@ A centred level has a parent that sets its spread or its centre. A non-centred o
 vector in standard units that the model multiplies by another latent.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from numpyro_gvi.foundation.compiling import remembered
-from numpyro_gvi.foundation.jaxprs import body_of
+from numpyro_gvi.foundation.flows import flows, of_all
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.tracing.arguments import Data
@@ -20,42 +20,6 @@ from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.model_run import ModelRun
 from numpyro_gvi.tracing.private import is_scanned
 from numpyro_gvi.tracing.wide_prior import Extent, extent_of, written_law
-
-_PRODUCTS = {"mul", "div", "dot_general", "triangular_solve"}
-_LINEAR = {
-    *("add", "add_any", "sub", "neg", "cumsum", "reduce_sum", "fft", "select_n", "convert_element_type"),
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "copy", "tile", "pad", "concatenate"),
-    *("stack", "unstack", "split", "slice", "dynamic_slice", "gather", "scatter", "scatter-add"),
-}
-
-
-class _Flow(NamedTuple):
-    """The latents that a value depends on, those that it is linear in, and those that were multiplied."""
-
-    sources: frozenset[str] = frozenset()
-    linear: frozenset[str] = frozenset()
-    multiplied: frozenset[str] = frozenset()
-
-
-def _joined(flows: list[_Flow]) -> _Flow:
-    return _Flow(*(frozenset().union(*part) for part in zip(*flows, strict=True)))
-
-
-def _flows(jaxpr: Any, inputs: list[_Flow]) -> list[_Flow]:
-    known = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
-    for equation in jaxpr.eqns:
-        given, name = [known.get(id(own), _Flow()) for own in equation.invars], equation.primitive.name
-        flow = _joined(given)
-        if name in _PRODUCTS:
-            for own, other in (given, given[::-1]):
-                multiplied = {site for site in own.linear if other.sources - {site}}
-                flow = flow._replace(multiplied=flow.multiplied | multiplied)
-        elif name not in _LINEAR:
-            flow = flow._replace(linear=frozenset())
-        inner = body_of(equation)
-        made = [flow] * len(equation.outvars) if inner is None else _flows(inner, given)
-        known.update(zip(map(id, equation.outvars), made, strict=True))
-    return [known.get(id(own), _Flow()) for own in jaxpr.outvars]
 
 
 def _is_pooled_by_parents(layout: Layout, latent: Latent) -> bool:
@@ -74,8 +38,7 @@ def _may_be_effects(latent: Latent, run: ModelRun) -> bool:
 def _find(model: BoundModel) -> dict[str, Extent | None]:
     layout, found, vectors = model.layout, {}, set()
 
-    def parameters(values: list[Array], data: Data) -> list[Any]:
-        given = dict(zip(layout.latents, values, strict=True))
+    def parameters(given: dict[str, Array], data: Data) -> list[Any]:
         run = model.run(data, {}, fixed_key(), given, sum_discrete=False)
         for name, latent in layout.latents.items():
             site = run.sites[name]
@@ -93,11 +56,8 @@ def _find(model: BoundModel) -> dict[str, Extent | None]:
         laws = [site["fn"] for site in run.sites.values() if site["type"] == "sample"]
         return [leaf for leaf in jax.tree.leaves(laws) if is_traced(leaf)]
 
-    blanks = [np.zeros(latent.shape) for latent in layout.latents.values()]
-    jaxpr = jax.make_jaxpr(parameters)(blanks, model.data_shapes).jaxpr
-    inputs = [_Flow(frozenset([name]), frozenset([name])) for name in layout.latents]
-    inputs += [_Flow()] * (len(jaxpr.invars) - len(inputs))
-    pooled = vectors & _joined(_flows(jaxpr, inputs)).multiplied if vectors else set()
+    blanks = {name: np.zeros(latent.shape) for name, latent in layout.latents.items()}
+    pooled = of_all(flows(parameters, blanks, model.data_shapes)).multiplied & vectors
     return {name: extent for name, extent in found.items() if name not in pooled}
 
 

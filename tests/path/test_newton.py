@@ -15,14 +15,15 @@ from numpyro_gvi.objective import GeneralizedELBO
 from numpyro_gvi.tracing.model import bind_model
 
 
-@pytest.fixture(params=["on the host", "in a trace"])
+@pytest.fixture(params=["on the host", "a few trials at a time", "in a trace"])
 def as_energy(request):
     def surface(fn):
         traced = Surface.of(lambda point, context: (jnp.atleast_1d(fn(point)), context))
         if request.param == "in a trace":
             return traced
         programs = map(jax.jit, traced[:2])
-        return Surface(*(lambda *at, own=own: ON_HOST.fetch(own(*at)) for own in programs), ON_HOST)
+        block = 1 if "few" in request.param else traced.block
+        return Surface(*(lambda *at, own=own: ON_HOST.fetch(own(*at)) for own in programs), ON_HOST, block)
 
     return surface
 
