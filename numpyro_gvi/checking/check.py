@@ -84,7 +84,9 @@ def _labels(layout: Layout, name: str) -> list[str]:
 
 
 def _count(fitted: Fitted) -> int:
-    return draws_within(_BUDGET / (fitted.energy.cost + 20 * fitted.layout.size), _FEWEST_DRAWS, _MOST_DRAWS)
+    return draws_within(
+        _BUDGET / (fitted.energy.effort + 20 * fitted.layout.size), _FEWEST_DRAWS, _MOST_DRAWS
+    )
 
 
 @sized_jit(1, passes=lambda fitted, count: count / 3)

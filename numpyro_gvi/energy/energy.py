@@ -12,7 +12,7 @@ from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.schedule import LAST_STEP
 from numpyro_gvi.energy.programs import NO_WELL, Evaluation, Expansion, Form, Numbers, evaluate, expand
 from numpyro_gvi.errors import attempt
-from numpyro_gvi.foundation.compiling import recalled, remembered
+from numpyro_gvi.foundation.compiling import exact_products, recalled, remembered
 from numpyro_gvi.foundation.jaxprs import work
 from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.foundation.steering import ON_HOST, Steering, steering_for
@@ -25,12 +25,12 @@ from numpyro_gvi.tracing.program import Params
 # One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
 _NUMBERS_IN_A_CALL = 2**16
 _FEWEST_LANES, _MOST_LANES = 8, 32
-# Points share a pass over the data, but not their sums over counts, so a call of those may hold fewer.
-_FEWEST_SUMMED = 4
 # Beyond so many rows in a call, a CPU maps fresh memory each time, which doubles its cost.
 _MOST_ROWS_ON_A_CPU = 2**20
 # A regression takes about so many operations for each row.
 _WORK_OF_A_ROW = 30
+# With a robust loss in closed form and its gradient, it takes up to so many.
+_WORK_OF_A_ROBUST_ROW = 300
 # A robust loss of counts sums over them, at about the cost of so many rows.
 _OF_A_SUM = 10
 # Without second derivatives, gradients are taken this share of a vector apart.
@@ -47,10 +47,6 @@ def total(parts: Any) -> Any:
     return xp.where(xp.isfinite(sums), sums, np.inf)
 
 
-def _affordable(cost: float, fewest: int) -> int:
-    return int(np.clip(2 ** round(np.log2(_NUMBERS_IN_A_CALL / cost)), fewest, _MOST_LANES))
-
-
 class Energy:
     """``loss / strength - log prior``. A *term* is a vector of weights on the `sites`.
 
@@ -58,8 +54,6 @@ class Energy:
     ----------
     lanes
         The points that it pays to evaluate together.
-    block
-        The points in one call, which fewer are padded to.
     cost
         Of one point, in rows and coordinates, or in as many as would take as long as the model does.
     """
@@ -76,11 +70,7 @@ class Energy:
         self.cost = max(self.layout.rows + self.layout.size, int(model.work / _WORK_OF_A_ROW))
         summed = inputs.objective.integrated_sites(self.layout)
         row_cost = _OF_A_SUM if any(self.layout.observed[name].is_discrete for name in summed) else 1
-        self.lanes = _affordable(self.cost, _FEWEST_LANES)
-        is_tall = self.lanes * self.layout.rows > _MOST_ROWS_ON_A_CPU and jax.default_backend() == "cpu"
-        self.block = self.lanes if row_cost == 1 else _affordable(self.cost * row_cost, _FEWEST_SUMMED)
-        self.block, self._calls = 1 if is_tall else self.block, 0
-        self._vectors = min(self.block, self.layout.size)
+        self.lanes, self._calls = self._together(self.cost), 0
         self._evaluate, self._expand = evaluate.for_a_loop(), expand.for_a_loop()
         # A Python float and an array of one would each get a program.
         own = jax.tree.map(self._canonical, (inputs.objective, inputs.log_units, inputs.strength))
@@ -144,14 +134,41 @@ class Energy:
     def objective(self) -> Objective:
         return self.inputs.objective
 
+    def _together(self, price: float) -> int:
+        """Points share a call, and a pass over the data. They do not share their sums and integrals."""
+        affordable = max(_NUMBERS_IN_A_CALL, _FEWEST_LANES * self.cost) / price
+        return int(np.clip(2 ** round(np.log2(affordable)), 1, _MOST_LANES))
+
     @cached_property
-    def price(self) -> float:
-        """The `cost`, with that of summing out discrete latents, which the model's own trace lacks."""
-        if not self.layout.discrete:
-            return self.cost
+    def _work(self) -> float:
         (form, leaves), point = self._fixed, np.zeros(self.layout.size, self.dtype)
-        traced = jax.make_jaxpr(form.at)(leaves, point, self.whole, self._floats(NO_WELL))
-        return max(self.cost, work(traced) / _WORK_OF_A_ROW)
+
+        def traced() -> Any:
+            with exact_products():
+                return jax.make_jaxpr(form.at)(leaves, point, self.whole, self._floats(NO_WELL))
+
+        return remembered(("work", form), lambda: work(traced()))
+
+    @cached_property
+    def effort(self) -> float:
+        """The `cost`, with that of the losses' sums and integrals."""
+        is_plain = not self.objective.integrated_sites(self.layout)
+        return self.cost if is_plain else max(self.cost, self._work / _WORK_OF_A_ROBUST_ROW)
+
+    @property
+    def price(self) -> float:
+        """The `effort`, with that of summing out discrete latents, which the model's own trace lacks."""
+        return max(self.effort, self._work / _WORK_OF_A_ROW) if self.layout.discrete else self.effort
+
+    @cached_property
+    def block(self) -> int:
+        """The points in one call, which fewer are padded to."""
+        is_tall = self.lanes * self.layout.rows > _MOST_ROWS_ON_A_CPU and jax.default_backend() == "cpu"
+        return 1 if is_tall else self._together(self.effort)
+
+    @property
+    def _vectors(self) -> int:
+        return min(self.block, self.layout.size)
 
     def _canonical(self, leaf: Any) -> Any:
         return self._floats(leaf) if isinstance(leaf, float) or leaf.dtype.kind == "f" else leaf

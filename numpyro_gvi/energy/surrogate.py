@@ -170,7 +170,7 @@ def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndar
     """About ``points``, which share their scales and mirror each other in turn. None if not finite."""
     (scales, rest), centre, unit = pattern[:2], points.mean(0), units[pattern.rest]
     products = len(rest) - len(pattern.colours) + pattern.colours.max(initial=0)
-    at = points[:_DRAWS] if products * energy.cost < _CHEAP else centre[None]
+    at = points[:_DRAWS] if products * energy.effort < _CHEAP else centre[None]
     still, tilt = (
         (np.zeros(len(scales)), np.zeros((len(rest), len(scales)))),
         np.zeros((len(rest), len(scales))),

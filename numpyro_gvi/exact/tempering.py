@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.optimize import brentq
 from scipy.special import expit, logsumexp
 
 from numpyro_gvi.errors import GVIError
@@ -168,6 +167,8 @@ def _bridged(log_total: float, own: np.ndarray, known: np.ndarray) -> float:
     The sum over rungs goes astray where the particles lag behind the rise of a well, and never recovers.
     ``own`` and ``known`` are the log of the rung's density over a normalised one, at draws from each.
     """
+    from scipy.optimize import brentq
+
     ratios = np.append(own, known) + np.log(len(own) / len(known)) - log_total
     ratios, share = np.clip(np.nan_to_num(ratios, nan=-1e4), -1e4, 1e4), len(own) / len(ratios)
     error = brentq(lambda error: expit(ratios - error).mean() - share, -2e4, 2e4)

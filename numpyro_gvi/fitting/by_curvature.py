@@ -49,7 +49,7 @@ class Settled(NamedTuple):
 
 def _noise(energy: Energy, most: int) -> np.ndarray:
     size = energy.layout.size
-    count = max(_FOR_EACH * size, min(_CHEAP / energy.cost, most), 2 * energy.lanes)
+    count = max(_FOR_EACH * size, min(_CHEAP / energy.effort, most), 2 * energy.lanes)
     return even_noise(-int(-count // (2 * energy.lanes)) * energy.lanes, size)
 
 

@@ -21,6 +21,8 @@ _SMALL_POWER = 0.1
 _MOST_DRAWS, _BUDGET = 256, 4e6
 # A row's density is searched for a peak at draws that are so many times as wide.
 _REACH = 4.0
+# A peak that is further than so many sds explains no row.
+_FURTHEST = 6.0
 # The draw nearest to a peak is so many times less surprising than a typical one. Under heavy tails it is not,
 # but then its surprise is within the second multiple of an outlier's.
 _NEARER, _LOW = 30, 6
@@ -108,7 +110,7 @@ class Surprises:
     def __init__(self, energy: Energy, sites: list[str], fit: Settled) -> None:
         self.energy, self.sites, self.fit = energy, sites, fit
         self.frame: Frame = LocalFrame(fit.nest) if fit.nest else GaussianFrame(fit.loc, fit.root)
-        pairs = max(1, int(min(_MOST_DRAWS, _BUDGET / energy.cost)) // (2 * energy.lanes)) * energy.lanes
+        pairs = max(1, int(min(_MOST_DRAWS, _BUDGET / energy.effort)) // (2 * energy.lanes)) * energy.lanes
         self.noise = even_noise(pairs, len(fit.loc), signs=False)
 
     def _at(self, noise: np.ndarray) -> Rows:
@@ -146,8 +148,24 @@ class Surprises:
                 least = _at_the_peak(far, places, self.at_centre[name][is_narrow], limit)
                 # It may pay to stop short. Without a nest the draws also vary the noise, which flatters that.
                 least = np.fmin(least, np.min(far + places**2 / 2, 0)) if self.fit.nest else least
+                least[self._out_of_reach(name, is_narrow, least < limit)] = np.inf
                 own[is_narrow] = np.fmin(own[is_narrow], least)
         return found
+
+    def _out_of_reach(self, name: str, rows: np.ndarray, seem_near: np.ndarray) -> np.ndarray:
+        """Of the ``rows`` whose peaks ``seem_near``, those that their own steepest line does not lead to one.
+
+        Where latents multiply, a wide draw can predict anything, at a cost that its place does not show.
+        """
+        centres, limit = self.at_centre[name][rows], most_by_chance(self.energy, name)
+        tried = np.argsort(-centres * seem_near)[: min(seem_near.sum(), len(self.noise))]
+        if not len(tried):
+            return tried
+        places = self._along_lines[1][name][:, rows][:, tried]
+        ways = -places.T @ self.with_scales_held / (_REACH * len(places))
+        ends = self._at(np.vstack([0.9 * _FURTHEST * ways, _FURTHEST * ways]))[name][:, rows]
+        before, last = ends[np.arange(len(ends)), np.tile(tried, 2)].reshape(2, -1)
+        return tried[(centres[tried] > before) & (before > last) & (last > limit)]
 
     @cached_property
     def _doubts(self) -> np.ndarray:

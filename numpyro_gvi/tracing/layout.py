@@ -253,10 +253,13 @@ def _drop_unread_states(
             sources[name] = jax.tree.map(lambda own, unread=unread: own - unread, sources[name])
 
 
-def _into_parameters(run: ModelRun, run_with: Callable[[dict[str, Array]], ModelRun]) -> Flow:
-    """What the model makes of its latents, if it has both effects and others."""
+def _into_parameters(sources: Any, run: ModelRun, run_with: Callable[[dict[str, Array]], ModelRun]) -> Flow:
+    """What the model makes of its latents. It is traced only if some may be scales of its effects."""
     values = {name: site["value"] for name, site in run.sites.items() if is_continuous_latent(site)}
-    if len(values) < 2 or all(jnp.size(own) <= FEW_REALS for own in values.values()):
+    many = {name for name, own in values.items() if jnp.size(own) > FEW_REALS}
+    has_reals = any(is_real(run.sites[name]["fn"].support) for name in set(values) - many)
+    parents = (own for site in sources.values() for own in site.get("parameters", ()))
+    if not many or not (has_reals or any(own & many and len(own) > 1 for own in parents)):
         return Flow()
 
     def parameters(given: dict[str, Array]) -> list[Any]:
@@ -271,7 +274,7 @@ def analyse(run_with: Callable[[dict[str, Array]], ModelRun]) -> Layout:
     values = {name: site["value"] for name, site in run.sites.items() if is_latent(site)}
     sources = provenance(lambda **given: _dependencies(run_with(given)), **values) if values else {}
     _drop_unread_states(sources, run, run_with)
-    plates, flow = subsampled_plates(run.sites), _into_parameters(run, run_with)
+    plates, flow = subsampled_plates(run.sites), _into_parameters(sources, run, run_with)
     latents, axes, shapes = {}, {}, {}
     for name, site in run.sites.items():
         if site["type"] == "deterministic":

@@ -62,3 +62,22 @@ def test_a_row_left_out_has_no_weight_though_the_last_test_cleared_it(monkeypatc
     y = np.r_[30.0, np.random.default_rng(0).normal(2, 0.7, 39)]
     summary(studies, np.ones(40), y, True, loss=BetaLoss(0.5))
     np.testing.assert_array_equal(kept[0]["ordinary"]["y"], np.arange(40) > 0)
+
+
+def horseshoe(x, y):
+    local = numpyro.sample("local", dist.HalfCauchy(1).expand([x.shape[1]]))
+    b = numpyro.sample("z", dist.Normal().expand([x.shape[1]])) * local
+    b *= numpyro.sample("tau", dist.HalfCauchy(0.1))
+    numpyro.sample("y", dist.Normal(x @ b, numpyro.sample("sigma", dist.HalfNormal(5))), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_latents_that_multiply_do_not_excuse_gross_errors(seed):
+    random = np.random.default_rng(seed)
+    x, noise, is_wrong = random.normal(size=(100, 40)), random.normal(size=100), np.arange(100) < 14
+    y = x[:, :3] @ [3, -2, 1.5] + noise + 40 * is_wrong
+    gvi = GVI(horseshoe, loss=BetaLoss("auto"))
+    posterior = gvi.fit(jax.random.key(0), x, y, progress_bar=False)
+    np.testing.assert_array_equal(posterior.observation_weights()["y"] < 0.01, is_wrong)
+    assert posterior.summary(["sigma"])["mean"].item() == pytest.approx(noise[~is_wrong].std(), rel=0.2)

@@ -93,6 +93,17 @@ POSITIVE = {
         ),
         (0.2, 5),
     ),
+    "mixture of logs": (
+        lambda m, s: dist.MixtureSameFamily(
+            dist.Categorical(jnp.array([0.3, 0.7])), dist.LogNormal(m * np.arange(2), s)
+        ),
+        lambda m, s: (
+            lambda u: np.logaddexp(
+                np.log(0.3) + stats.norm(0, s).logpdf(u), np.log(0.7) + stats.norm(m, s).logpdf(u)
+            )
+        ),
+        (3, 1.5),
+    ),
 }
 
 

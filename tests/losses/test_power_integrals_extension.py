@@ -143,6 +143,20 @@ def test_a_batch_of_mixtures_with_narrow_distant_components():
     np.testing.assert_allclose(found, np.log(np.exp(log_normal_integral(scales)) @ shares**1.5), atol=1e-4)
 
 
+def test_random_mixtures_of_normals_match_a_fine_grid():
+    random = np.random.default_rng(0)
+    shares, locs = random.dirichlet(np.full(5, 0.5), 12), 3 * random.normal(size=(12, 5))
+    # The first have equal widths, which must still be put in some order.
+    scales = np.exp(np.linspace(0, 1.5, 12)[:, None] * random.normal(size=(12, 5)))
+    found = compute(
+        lambda *x: dist.MixtureSameFamily(dist.Categorical(shares), dist.Normal(*x)), locs, scales
+    )
+    for own, share, loc, scale in zip(found, shares, locs, scales, strict=True):
+        x = np.unique(loc + scale * np.linspace(-10, 10, 10001)[:, None])
+        expected = np.trapezoid((stats.norm.pdf(x[:, None], loc, scale) @ share) ** 1.5, x)
+        assert own == pytest.approx(np.log(expected), abs=1e-5)
+
+
 @slow
 def test_a_mixture_of_different_supports_has_the_right_gradient():
     def log_integral(shape):
