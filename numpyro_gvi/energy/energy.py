@@ -255,6 +255,19 @@ class Energy:
         scores = np.concatenate([each.scores for each in found])[: len(vectors)] if scored else None
         return Expansion(np.asarray(found[0].gradient), products, scores, ON_HOST.fetch(found[0].log_units))
 
+    def newtons(self, point: Any, vectors: Any, caution: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """The gradient and the Hessian along the ``vectors``, and the units at the point.
+
+        A loss or a prior with kinks has no curvature between them. With ``caution``, squared scores stand in.
+        """
+        xp, found = self.steering.xp, self.expansion(point, vectors, scored=True)
+        hessian = found.products @ vectors.T
+        if xp is jnp or caution > 0:
+            priors = self.gradients(point[None], np.isin(self.sites, list(self.layout.latents)))
+            scores = xp.hstack([found.scores, vectors * priors])
+            hessian = hessian + xp.where(caution > 0, caution * xp.nan_to_num(scores @ scores.T), 0.0)
+        return vectors @ found.gradient, hessian, found.log_units
+
     def _by_differences(self, point: Any, vectors: Any, term: Any, scored: bool) -> Expansion:
         xp = self.steering.xp
         step, count = _DIFFERENCE, len(vectors)

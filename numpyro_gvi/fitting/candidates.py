@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_gvi.energy.energy import total
+from numpyro_gvi.energy.energy import Energy, total
 from numpyro_gvi.fitting.landscape import MOST_FOR_MANY_STARTS, RANDOM_STARTS, Landscape
 from numpyro_gvi.fitting.newton import Minimum, at_rest, minimise
 
@@ -15,6 +15,8 @@ REWEIGHTINGS = 3
 APART, AT_REST = 4, 0.1
 # The log-loss is minimised from the typical point and from the best scattered ones, so many in all.
 _PLAIN_STARTS = 6
+# So many of Rprop's steps move a coordinate by up to a half.
+_OFF_A_SADDLE = 25
 # Two fits are alike if they agree, for this share of the rows, on which half those are in.
 _ALIKE = 0.7
 # Newton's iterations for a random subset and for its likelier half. Only the best few are then finished, as
@@ -68,9 +70,17 @@ def unlike_best(landscape: Landscape, points: Any, energies: Any, count: int) ->
     return xp.stack(chosen)
 
 
+def _one_origin(landscape: Landscape, energy: Energy) -> Any:
+    """Where latents multiply, the typical point is a saddle. Small steps leave it by its steepest side."""
+    point = landscape.overview.typical[landscape.free]
+    if any(own.is_multiplied for own in landscape.layout.latents.values()):
+        point = landscape.descended(energy, point, _OFF_A_SADDLE)
+    return point[None]
+
+
 def _plain_fits(landscape: Landscape) -> list[Minimum]:
     """The log-loss's best minimum, and the best of those far from it, if there is one."""
-    xp, origins = landscape.xp, landscape.overview.typical[landscape.free][None]
+    xp = landscape.xp
     plain = landscape.log_loss({name: xp.ones_like(own) for name, own in landscape.counts.items()})
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
         points = landscape.scatter()
@@ -79,6 +89,8 @@ def _plain_fits(landscape: Landscape) -> list[Minimum]:
         parts = [*(own.losses.reshape(len(points), -1) for own in found.rows.values()), found.parts[:, -2:]]
         energies = xp.where(np.arange(len(points)) > 0, total(xp.arcsinh(xp.hstack(parts) / 10)), -np.inf)
         origins = points[xp.argsort(energies)[:_PLAIN_STARTS]]
+    else:
+        origins = _one_origin(landscape, plain)
     surface = landscape.surface(plain)
     fits = landscape.steering.map(lambda origin: minimise(surface, at_rest(origin, {})), origins)
     order = xp.argsort(total(fits.energy[:, None]), stable=True)
@@ -150,4 +162,4 @@ def candidates(landscape: Landscape) -> Candidates:
         return Candidates(landscape.xp.vstack([overview.typical, overview.drawn])[:, landscape.free])
     if landscape.layout.size <= MOST_FOR_MANY_STARTS:
         return Candidates(landscape.scatter())
-    return Candidates(overview.typical[landscape.free][None])
+    return Candidates(_one_origin(landscape, landscape.energy))

@@ -11,7 +11,7 @@ import numpy as np
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.programs import Evaluation
 from numpyro_gvi.fitting.leverage import ordinariness, remoteness
-from numpyro_gvi.fitting.newton import Surface
+from numpyro_gvi.fitting.newton import Surface, descend
 from numpyro_gvi.foundation.compiling import sized_jit
 from numpyro_gvi.foundation.keys import fixed_key, streams
 from numpyro_gvi.losses.density_power import DensityPowerLoss
@@ -247,6 +247,9 @@ class Landscape:
             parts=self.xp.hstack([found.parts, springs]), gradient=found.gradient[:, self.free] + pulls
         )
 
+    def descended(self, energy: Energy, point: Any, steps: int) -> Any:
+        return descend(lambda own: self.at(energy, own[None], False).gradient[0], point, steps, self.steering)
+
     def surface(self, energy: Energy) -> Surface:
         """Its context is the losses' units, which follow the point."""
 
@@ -254,15 +257,11 @@ class Landscape:
             return energy.changed(log_units=units) if units else energy
 
         def expansion(point: Any, basis: Any, units: Any, caution: Any) -> tuple[Any, Any, Any]:
-            found = in_units(units).expansion(self.whole(point), self.whole(basis.T, 0), scored=True)
-            gradient = found.gradient[self.free] + self._springs * self._offsets(point)
-            hessian = (found.products[:, self.free] + basis.T * self._springs) @ basis
-            # A loss with kinks has no curvature between them. The rows' scores stand in after an overshoot.
-            return (
-                gradient @ basis,
-                hessian + self.xp.where(caution > 0, caution * found.scores @ found.scores.T, 0.0),
-                found.log_units,
+            gradient, hessian, later = in_units(units).newtons(
+                self.whole(point), self.whole(basis.T, 0), caution
             )
+            sprung = basis.T * self._springs
+            return gradient + sprung @ self._offsets(point), hessian + sprung @ basis, later
 
         def terms(points: Any, units: Any) -> Any:
             return self.at(in_units(units), points, False).parts

@@ -25,7 +25,7 @@ from numpyro_gvi.fitting.candidates import (
     unlike_best,
 )
 from numpyro_gvi.fitting.landscape import MOST_FOR_NEWTON, Landscape, robust_sites
-from numpyro_gvi.fitting.newton import Minimum, at_rest, descend, minimise, trusted_basis
+from numpyro_gvi.fitting.newton import Minimum, at_rest, minimise, trusted_basis
 from numpyro_gvi.foundation.gaussians import Gaussian, cholesky_of_root, gaussian_of
 from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.problem.binding import Problem
@@ -259,8 +259,7 @@ def _by_descent(landscape: Landscape, own: Array | None, steps: int) -> Start:
             )
         else:
             energy = in_units_at(carry[0])
-        slope = lambda point: landscape.at(energy, point[None], False).gradient[0]  # noqa: E731
-        return descend(slope, carry[0], steps, landscape.steering), carry[1] + 1
+        return landscape.descended(energy, carry[0], steps), carry[1] + 1
 
     if steps:
         point = landscape.steering.while_loop(lambda carry: carry[1] <= REWEIGHTINGS, stage, (point, 0))[0]

@@ -77,14 +77,13 @@ def plain_fit(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | Non
     if plain.layout.is_hierarchical or root.ndim == 1:
         return settled(plain, loc, root)
 
-    def expansion(point: Any, basis: Any, _: Any, caution: Any) -> tuple[Any, Any, None]:
-        gradient, products, scores, _ = plain.expansion(point, basis.T, scored=True)
-        return gradient @ basis, products @ basis + caution * np.nan_to_num(scores @ scores.T), None
-
     surface = Surface(
-        expansion, lambda points, _: plain.at(points, lambda found: found.parts), plain.steering, plain.block
+        lambda point, basis, _, caution: plain.newtons(point, basis.T, caution),
+        lambda points, _: plain.at(points, lambda found: found.parts),
+        plain.steering,
+        plain.block,
     )
-    start: Any = loc.astype(plain.dtype), None, root.astype(plain.dtype)
+    start: Any = loc.astype(plain.dtype), {}, root.astype(plain.dtype)
     mode = minimise(surface, at_rest(*start))
     return settled(plain, np.asarray(mode.point), np.asarray(trusted_basis(surface, mode))) or settled(
         plain, loc, root

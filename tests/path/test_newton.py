@@ -8,10 +8,14 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer.util import log_density
 
+from numpyro_gvi import KL, LogLoss
 from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.fitting.landscape import Landscape
 from numpyro_gvi.fitting.newton import Surface, at_rest, descend, minimise, trusted_basis
+from numpyro_gvi.fitting.search import find_start
 from numpyro_gvi.foundation.steering import ON_HOST
-from numpyro_gvi.objective import GeneralizedELBO
+from numpyro_gvi.objective import GeneralizedELBO, Objective
+from numpyro_gvi.problem.binding import bind_program
 from numpyro_gvi.tracing.model import bind_model
 
 
@@ -77,3 +81,28 @@ def test_a_curvature_that_overflows_is_taken_from_gradients():
         pytest.skip("This JAX's second derivative does not overflow here.")
     found = Energy.of(bound, GeneralizedELBO().objective, data, {}).expansion(np.array([0.5]), np.eye(1))
     np.testing.assert_allclose([found.gradient[0], found.products[0, 0]], [-1.5, 5], rtol=1e-4)
+
+
+DAYS = np.arange(730)
+BENDS = np.maximum(DAYS[:, None] / 730 - np.linspace(0, 0.8, 20), 0)
+ANGLES = 2 * np.pi * DAYS[:, None] * np.outer([1 / 7, 1 / 365], [1, 2, 3]).ravel()
+WAVES = np.hstack([np.sin(ANGLES), np.cos(ANGLES)])
+
+
+def trend_times_season(y):
+    trend = (
+        numpyro.sample("level", dist.Normal(0, 5)) + numpyro.sample("slope", dist.Normal(0, 5)) * DAYS / 730
+    )
+    trend += BENDS @ numpyro.sample("bends", dist.Laplace(0, 0.3).expand([20]))
+    season = 1 + WAVES @ numpyro.sample("waves", dist.Normal().expand([12]))
+    numpyro.sample("y", dist.Normal(trend * season, numpyro.sample("sigma", dist.HalfNormal(1))), obs=y)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+def test_the_search_passes_a_priors_kinks_and_the_saddle_of_a_product(seed):
+    noise = np.random.default_rng(seed).normal(size=730)
+    y = 10 * (1 + DAYS / 730 - BENDS[:, 9]) * (1 + 0.1 * WAVES[:, 0] + 0.2 * WAVES[:, 4]) + 0.5 * noise
+    objective = Objective(LogLoss(), KL())
+    program, data = bind_program(trend_times_season, None, objective, jax.random.key(0), (y,), {})[:2]
+    start = find_start(Landscape(program.model, objective, data, {}, 1.0))
+    assert np.exp(program.layout.unpack(start.loc)["sigma"]) == pytest.approx(0.5 * noise.std(), rel=0.1)
