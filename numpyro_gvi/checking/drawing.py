@@ -17,6 +17,8 @@ from numpyro_gvi.tracing.layout import Layout
 # The moves between two adaptations. The first of them that leaves little to learn is the last.
 _FIRST_WINDOW, _LONG_STEP = 12, 0.8
 _WINDOWS = (16, 24, 24, 32, 32, 48, 64, 96)
+# Steps shrink in any frame as its chains spread, so one gives way only at so many times another's price.
+_OUTBID = 4
 #: With so many effective draws, a median is right to 0.07 sd and an interval's width to 6%.
 LEAST_EFFECTIVE = 300
 # Chains run on to 400, as Vehtari and others (2021) advise, and to more while they have cost less than this.
@@ -72,28 +74,43 @@ def _price(energy: Energy, frame: Frame) -> float:
     return _CALL + energy.lanes * (energy.price + 4 * energy.layout.size + frame.price)
 
 
-def best_sampler(energy: Energy, frames: Iterable[Frame], random: np.random.Generator) -> Sampler:
-    """In the first frame that allows long steps, or else in the one where they cost least."""
-    tried: dict[float, Sampler] = {}
+def _price_of_a_draw(sampler: Sampler) -> float:
+    """Short steps also need long paths."""
+    return _price(sampler.energy, sampler.frame) / sampler.step**2
+
+
+def samplers_for(energy: Energy, frames: Iterable[Frame], random: np.random.Generator) -> list[Sampler]:
+    """In each frame that may be the cheapest, up to the first that allows long steps."""
+    tried: list[Sampler] = []
     for frame in frames:
-        # Short steps also need long paths.
-        if _price(energy, frame) / _LONG_STEP**2 < min(tried, default=np.inf) * 2:
-            sampler = Sampler(energy, frame, random)
+        if _price(energy, frame) / _LONG_STEP**2 < min(map(_price_of_a_draw, tried), default=np.inf) * 2:
+            tried.append(sampler := Sampler(energy, frame, random))
             sampler.learn(*sampler.tune(_FIRST_WINDOW))
-            tried[_price(energy, frame) / sampler.step**2] = sampler
             if sampler.step > _LONG_STEP:
                 break
-    return tried[min(tried)]
+    return tried
 
 
-def draw(sampler: Sampler, budget: float, progress_bar: bool = False) -> Drawn:
-    price = _price(sampler.energy, sampler.frame)
+def _adapted(samplers: list[Sampler], budget: float, bar: tqdm) -> Sampler:
+    """The cheapest. Its chains may reach a place that its frame does not suit, and then another goes on."""
+    windows, sampler = {own: iter(_WINDOWS) for own in samplers}, min(samplers, key=_price_of_a_draw)
+    while (
+        not sampler.has_adapted
+        and sum(own.calls * _price(own.energy, own.frame) for own in samplers) < budget / 3
+    ):
+        if (count := next(windows[sampler], None)) is None:
+            break
+        sampler.learn(*sampler.tune(count))
+        bar.update(count)
+        cheapest = min(samplers, key=_price_of_a_draw)
+        sampler = cheapest if _price_of_a_draw(sampler) > _OUTBID * _price_of_a_draw(cheapest) else sampler
+    return sampler
+
+
+def draw(samplers: list[Sampler], budget: float, progress_bar: bool = False) -> Drawn:
     with tqdm(desc="Sampling", unit=" moves", disable=not progress_bar, delay=1) as bar:
-        for count in _WINDOWS:
-            if sampler.has_adapted or sampler.calls * price > budget / 3:
-                break
-            sampler.learn(*sampler.tune(count))
-            bar.update(count)
+        sampler = _adapted(samplers, budget, bar)
+        price = _price(sampler.energy, sampler.frame)
         for tries in range(_RETRIES + _LAST_TRIES + 1):
             sampler.tune(8)
             for drawn, moves in _looks(sampler, price, budget, bar):

@@ -15,8 +15,8 @@ from numpyro_gvi.checking.drawing import (
     LEAST_EFFECTIVE,
     MOST_NUMBERS,
     Drawn,
-    best_sampler,
     draw,
+    samplers_for,
 )
 from numpyro_gvi.checking.framing import Frame, GaussianFrame, frames_of
 from numpyro_gvi.checking.improper import improper_posterior
@@ -83,7 +83,7 @@ def _frames_for(result: Result) -> Iterable[Frame]:
 
 def _drawn(result: Result, rng_key: Array, budget: float, progress_bar: bool) -> Drawn:
     random = host_random(rng_key)
-    return draw(best_sampler(result.own.energy, _frames_for(result), random), budget, progress_bar)
+    return draw(samplers_for(result.own.energy, _frames_for(result), random), budget, progress_bar)
 
 
 def _judged(
