@@ -104,10 +104,11 @@ def guide_draws(
     fitted: Fitted, widened: bool = False, count: int | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Points, the guide's log-density there, and its ratio to that of their own law. No key changes them."""
+    count = count or _count(fitted)
     if type(fitted.program.guide) is not DefaultGuide:
-        points, log_q = jax.device_get(_with_densities(fitted, min(_count(fitted), 4096)))
+        points, log_q = jax.device_get(_with_densities(fitted, min(count, 4096)))
         return points.astype(float), log_q.astype(float), np.ones(len(points))
-    (loc, root), count = gaussian_parts(fitted.setting.params), count or _count(fitted)
+    loc, root = gaussian_parts(fitted.setting.params)
     noise, ratios = np.random.default_rng(1).standard_normal((count // 2, len(loc))), np.ones(count // 2)
     if widened:
         axes = None if root.ndim == 1 else root / np.linalg.norm(root, axis=1, keepdims=True)
@@ -128,6 +129,7 @@ def guide_draws(
 def by_weights(fitted: Fitted) -> tuple[Misfits, str] | None:
     """None unless the guide is plainly right."""
     few = draws_within(2 * _FIRST_FOR_EACH * fitted.layout.size, _FEWEST_DRAWS, _MOST_DRAWS)
+    # Any other guide would compile its draws once more for that count.
     may_pay = type(fitted.program.guide) is DefaultGuide and 4 * few <= _count(fitted)
     early = _reweighted(fitted, few, _NEARLY_ALL, _FAR_WITHIN) if may_pay else None
     return early or _reweighted(fitted, _count(fitted), _EFFECTIVE_SHARE, _WELL_WITHIN)

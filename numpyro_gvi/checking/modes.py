@@ -33,11 +33,11 @@ _TAKEN_BACK, _FALL = 0.1, 0.5
 def _collapsing(fitted: Fitted, pairs: tuple[tuple[str, str], ...]) -> Array:
     """For each latent and parent of its spread, whether the objective falls as that spread shrinks."""
     layout, strength = fitted.layout, fitted.objective.divergence.strength(LAST_STEP)
-    centre = layout.unpack(fitted.point_of(fitted.run(fitted.program.centre()).model))
-    sites = fitted.model_at(layout.pack(centre)).sites
+    there = fitted.run(fitted.program.centre()).model
+    centre = layout.unpack(fitted.point_of(there))
 
     def collapses(name: str, parent: str) -> Array:
-        prior = sites[name]["fn"]
+        prior = there.sites[name]["fn"]
         middle = biject_to(prior.support).inv(typical_value(prior))
 
         def at(shift: Array) -> tuple[Array, Array, Array]:

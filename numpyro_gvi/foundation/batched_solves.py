@@ -12,18 +12,14 @@ from typing import Any
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from numpyro_gvi.foundation.jaxprs import rewritten
+from numpyro_gvi.foundation.jaxprs import MATRIX_OPERATIONS, rewritten
 
 # JAX does not spread a batch of under 200,000 operations.
 _MOST_OPERATIONS = 2**17
-# At most so many for each entry and each row of a matrix.
-_OPERATIONS = dict.fromkeys(("cholesky", "triangular_solve", "lu"), 1) | dict.fromkeys(
-    ("qr", "eigh", "eig", "svd"), 32
-)
 
 
 def _in_pieces(equation: Any) -> Callable[..., Any] | None:
-    if (operations := _OPERATIONS.get(equation.primitive.name)) is None:
+    if (operations := MATRIX_OPERATIONS.get(equation.primitive.name)) is None:
         return None
     shapes = [own.aval.shape for own in equation.invars]
     batch, each = shapes[0][:-2], operations * max(shapes[0][-2:]) * math.prod(shapes[-1][-2:])

@@ -9,6 +9,16 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 # A guess at those of a loop whose length is not known, such as an ODE's solver.
 _TURNS = 30
+#: Each takes at most so many operations for each entry and each row of its matrix.
+MATRIX_OPERATIONS = {
+    "cholesky": 1,
+    "triangular_solve": 1,
+    "lu": 1,
+    "qr": 32,
+    "eigh": 32,
+    "eig": 32,
+    "svd": 32,
+}
 
 
 def _is_jaxpr(value: Any) -> bool:
@@ -50,7 +60,7 @@ def work(jaxpr: Any) -> float:
         elif name == "dot_general":
             summed = equation.params["dimension_numbers"][0][0]
             found += size * np.prod([equation.invars[0].aval.shape[axis] for axis in summed]) / 4
-        elif name in ("cholesky", "triangular_solve", "lu", "eigh", "qr", "svd"):
+        elif name in MATRIX_OPERATIONS:
             found += size * equation.invars[0].aval.shape[-1] / 4
         elif name not in ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type"):
             found += size

@@ -173,6 +173,7 @@ class Fitted:
         return self.objective.loss_cost(self.layout)
 
     def in_batches(self, fn: Callable[[Any], Any], inputs: Any, mean: bool = False) -> Any:
+        # A nested guide holds its core's precision for each draw.
         limit = _BATCH_ELEMENTS // max(core_size(self.setting.params.get(STAGE, {})), 1) ** 2
         if self.objective.integrated_sites(self.layout):
             limit = min(limit, _MOST_WITH_SUMS)

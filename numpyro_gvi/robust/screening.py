@@ -110,20 +110,19 @@ def _is_among(weights: Rows, earlier: list[Rows]) -> bool:
     return min(map(changed, earlier)) <= _SETTLED * np.sqrt(sum(own.size for own in weights.values()))
 
 
-def _drifted(found: Screened, convicted: Rows) -> Screened:
-    """Rounds without a fit. Rows that come back widen the noise a little, which brings back others."""
-    drift, earlier, reached = Drift(found.surprises), [found.weights], found
+def _drifted(found: Screened, convicted: Rows) -> Rows:
+    """After rounds without a fit. Rows that come back widen the noise a little, which brings back others."""
+    drift, earlier = Drift(found.surprises), [found.weights]
     last = drift.step(found.weights)
     for _ in range(_MOST_ROUNDS):
-        outliers, weights = _judged(found.surprises.energy, *drift.surprises(), convicted)
+        weights = _judged(found.surprises.energy, *drift.surprises(), convicted)[1]
         # Steps that do not shrink fast have overshot, as the curvature has changed.
         if not (move := drift.step(weights)) < last / 2:
             break
-        reached, last = found._replace(outliers=outliers, weights=weights), move
         if _is_among(weights, earlier):
-            break
-        earlier.append(weights)
-    return reached
+            return weights
+        earlier, last = [*earlier, weights], move
+    return earlier[-1]
 
 
 def _iterated(
@@ -138,8 +137,7 @@ def _iterated(
         found = Screened(surprises, *_judged(energy, surprises.predictive, surprises.at_centre, convicted))
         if _is_among(found.weights, earlier):
             break
-        found = _drifted(found, convicted) if energy.cost > COSTLY else found
-        earlier.append(found.weights)
+        earlier.append(_drifted(found, convicted) if energy.cost > COSTLY else found.weights)
     return found
 
 

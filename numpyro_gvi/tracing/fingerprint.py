@@ -107,5 +107,5 @@ def call_compiled(fn: Callable[..., Any], *args: Any, level: int | None = None) 
     # Inside a caller's trace, only the caller may choose options.
     inside = is_tracing(args)
     options = None if inside else compiler_options(level)
-    jitted = partial(jax.jit, with_small_solves(fn), compiler_options=options)
-    return remembered(("jit", computation, jax.tree.structure((args, shapes)), inside), jitted)(*args)
+    key = "jit", computation, jax.tree.structure((args, shapes)), inside
+    return remembered(key, lambda: jax.jit(with_small_solves(fn), compiler_options=options))(*args)
