@@ -36,7 +36,8 @@ def turned_frame(fitted: Fitted, loc: np.ndarray, root: np.ndarray) -> Frame | N
         return None
     loc, factors = loc.copy(), np.ones(len(loc))
     loc[angles[near]], factors[angles[near]] = 0, 4 * (share * (1 - share))[near]
-    return CompiledFrame(_turning, (loc, (factors * root.T).T, angles[near], share[near] - 0.5), angles[near])
+    arrays = loc, (factors * root.T).T, angles[near], share[near] - 0.5
+    return CompiledFrame(_turning, lambda: arrays, angles[near])
 
 
 def _turning(arrays: Any, noise: Array) -> tuple[Array, Array]:

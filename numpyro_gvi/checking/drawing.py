@@ -1,31 +1,25 @@
 """Draws from the exact optimum: chains adapt, and then run unchanged until their draws are worth enough."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from numpyro_gvi.checking.framing import Frame
+from numpyro_gvi.checking.contest import Contest, price_of_a_call
 from numpyro_gvi.checking.sampler import Move, Sampler, stacked
-from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import ChainsDisagree, FewEffectiveDraws, Finding, Plateau, RoughGeometry
 from numpyro_gvi.result.checked import Chains
 from numpyro_gvi.tracing.data_checks import listed
 from numpyro_gvi.tracing.layout import Layout
 
-# The moves between two adaptations. The first of them that leaves little to learn is the last.
-_FIRST_WINDOW, _LONG_STEP = 12, 0.8
-_WINDOWS = (16, 24, 24, 32, 32, 48, 64, 96)
-# Steps shrink in any frame as its chains spread, so one gives way only at so many times another's price.
-_OUTBID = 4
+# The moves over which the step size settles, before draws are kept.
+_LAST_WINDOW = 8
 #: With so many effective draws, a median is right to 0.07 sd and an interval's width to 6%.
 LEAST_EFFECTIVE = 300
 # Chains run on to 400, as Vehtari and others (2021) advise, and to more while they have cost less than this.
 _WANTED, _COSTS = np.array([5000, 700, 400]), np.array([3e7, 1.5e8, np.inf])
-# A call costs about as much as so many rows and coordinates, beside those that it holds.
-_CALL = 20_000
-#: In those units, which take about 10 ns on a CPU: what a check and a fit may spend.
+#: In rows and coordinates, which take about 10 ns on a CPU: what a check and a fit may spend.
 FOR_A_CHECK, FOR_A_FIT = 1e9, 1e10
 #: The most draws that are kept, and the most numbers in them.
 _MOST_DRAWS, MOST_NUMBERS = 8192, 2**26
@@ -70,56 +64,20 @@ def _effective_sizes(layout: Layout, points: np.ndarray) -> dict[str, float]:
     return found
 
 
-def _price(energy: Energy, frame: Frame) -> float:
-    return _CALL + energy.lanes * (energy.price + 4 * energy.layout.size + frame.price)
-
-
-def _price_of_a_draw(sampler: Sampler) -> float:
-    """Short steps also need long paths."""
-    return _price(sampler.energy, sampler.frame) / sampler.step**2
-
-
-def samplers_for(energy: Energy, frames: Iterable[Frame], random: np.random.Generator) -> list[Sampler]:
-    """In each frame that may be the cheapest, up to the first that allows long steps."""
-    tried: list[Sampler] = []
-    for frame in frames:
-        if _price(energy, frame) / _LONG_STEP**2 < min(map(_price_of_a_draw, tried), default=np.inf) * 2:
-            tried.append(sampler := Sampler(energy, frame, random))
-            sampler.learn(*sampler.tune(_FIRST_WINDOW))
-            if sampler.step > _LONG_STEP:
-                break
-    return tried
-
-
-def _adapted(samplers: list[Sampler], budget: float, bar: tqdm) -> Sampler:
-    """The cheapest. Its chains may reach a place that its frame does not suit, and then another goes on."""
-    windows, sampler = {own: iter(_WINDOWS) for own in samplers}, min(samplers, key=_price_of_a_draw)
-    while (
-        not sampler.has_adapted
-        and sum(own.calls * _price(own.energy, own.frame) for own in samplers) < budget / 3
-    ):
-        if (count := next(windows[sampler], None)) is None:
-            break
-        sampler.learn(*sampler.tune(count))
-        bar.update(count)
-        cheapest = min(samplers, key=_price_of_a_draw)
-        sampler = cheapest if _price_of_a_draw(sampler) > _OUTBID * _price_of_a_draw(cheapest) else sampler
-    return sampler
-
-
-def draw(samplers: list[Sampler], budget: float, progress_bar: bool = False) -> Drawn:
+def draw(contest: Contest, budget: float, progress_bar: bool = False) -> Drawn:
     with tqdm(desc="Sampling", unit=" moves", disable=not progress_bar, delay=1) as bar:
-        sampler = _adapted(samplers, budget, bar)
-        price = _price(sampler.energy, sampler.frame)
+        tuned = None
         for tries in range(_RETRIES + _LAST_TRIES + 1):
-            sampler.tune(8)
+            while (sampler := contest.adapted(budget / 3, bar)) is not tuned:
+                (tuned := sampler).tune(_LAST_WINDOW)
+            price = price_of_a_call(sampler.energy, sampler.frame)
             for drawn, moves in _looks(sampler, price, budget, bar):
                 is_early, least = tries < _RETRIES, min(drawn.effective.values())
                 is_rough = moves.diverging.mean() > _DIVERGING / (2 if is_early else 1)
                 is_slow = is_early and len(moves.diverging) > 64 and least < _SLOW * moves.diverging.size
-                may_retry = tries < _RETRIES + _LAST_TRIES and sampler.calls * price < budget / 3
-                if (is_rough or is_slow) and may_retry:
+                if (is_rough or is_slow) and tries < _RETRIES + _LAST_TRIES and contest.spent < budget / 3:
                     sampler.lengthen(2 if is_slow else 1, is_rough)
+                    sampler.tune(_LAST_WINDOW)
                     break
             else:
                 break

@@ -1,7 +1,7 @@
 """Coordinates in which the optimum is nearly standard Normal, so that chains cross it in a few steps."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -125,51 +125,55 @@ def _backward(pull_back: Any, gradients: Any) -> Any:
 
 
 class CompiledFrame:
-    """``fn(arrays, noise)`` gives a point and a log-determinant in JAX. The model is no part of it."""
+    """``fn(arrays(), noise)`` gives a point and a log-determinant in JAX. The model is no part of it."""
 
     def __init__(
-        self, fn: Callable[[Any, Any], Any], arrays: Any, top: np.ndarray, price: float = 500
+        self, fn: Callable[[Any, Any], Any], arrays: Callable[[], Any], top: np.ndarray, price: float = 500
     ) -> None:
         self.top, self.price, self._dtype = top, price, jax.numpy.result_type(float)
-        self._arrays = jax.device_put(
-            jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)), arrays)
+        self._fn, self._make_arrays = fn, arrays
+
+    @cached_property
+    def _programs(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """Made late, as a frame may prove too dear to be tried."""
+        arrays = jax.device_put(
+            jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)), self._make_arrays())
         )
-        jit, shapes = (
-            partial(jax.jit, compiler_options=compiler_options(1)),
-            str(jax.tree.map(jax.typeof, self._arrays)),
+        jit = partial(jax.jit, compiler_options=compiler_options(1))
+        forward, backward = remembered(
+            ("frame", self._fn, str(jax.tree.map(jax.typeof, arrays))),
+            lambda: [
+                jit(with_small_solves(own)) for own in (partial(_forward, self._fn), partial(_backward))
+            ],
         )
-        self._forward, self._backward = remembered(
-            ("frame", fn, shapes),
-            lambda: [jit(with_small_solves(own)) for own in (partial(_forward, fn), partial(_backward))],
-        )
+        return partial(forward, arrays), backward
 
     def __call__(self, noise: np.ndarray) -> Pushed:
-        (points, log_volumes), pull_back = self._forward(self._arrays, noise.astype(self._dtype))
+        forward, backward = self._programs
+        (points, log_volumes), pull_back = forward(noise.astype(self._dtype))
         return Pushed(
-            np.asarray(points),
-            np.asarray(log_volumes),
-            lambda own: np.asarray(self._backward(pull_back, own)),
+            np.asarray(points), np.asarray(log_volumes), lambda own: np.asarray(backward(pull_back, own))
         )
+
+
+def _tail_powers(nest: Nest) -> np.ndarray:
+    # A Normal would rise as much at this noise.
+    noise = np.sqrt(2 * np.clip(np.nan_to_num(nest.rises(_TAIL), nan=np.inf), 0.5, 50))
+    return np.clip(1 + 2 * np.log(_TAIL / noise) / np.log1p(noise**2), 0.7, 2.0)
 
 
 def frames_of(nest: Nest, gaussian: Callable[[], Iterable[Frame]]) -> Iterator[Frame]:
     """Those worth a try, the cheapest first. ``gaussian`` gives any that ignore the hierarchy."""
     layout, scales = nest.energy.layout, nest.surrogate.pattern.scales
     is_wide = np.linalg.norm(nest.root, axis=1) > _NARROW
-    if not is_wide.any():
-        yield LocalFrame(nest)
-        yield from gaussian()
-        return
-    nest = with_small_core(nest)
-    core = _core_of(nest)
-    # A Normal would rise as much at this noise.
-    noise = np.sqrt(2 * np.clip(np.nan_to_num(nest.rises(_TAIL), nan=np.inf), 0.5, 50))
-    powers = np.clip(1 + 2 * np.log(_TAIL / noise) / np.log1p(noise**2), 0.7, 2.0)
+    nest = with_small_core(nest) if is_wide.any() else nest
+    powers = cache(partial(_tail_powers, nest))
     # Chains can seem to do well without ever entering the neck of a centred funnel.
     spreads = layout.indices({parent for own in layout.latents.values() for parent in own.spread_parents})
     if not can_follow(nest) or not np.isin(scales[is_wide], spreads).any():
-        yield WithTails(LocalFrame(nest), powers)
+        yield WithTails(LocalFrame(nest), powers()) if is_wide.any() else LocalFrame(nest)
         yield from gaussian()
     if can_follow(nest):
+        core = _core_of(nest)
         price = 1000 + (core + 10) * len(nest.surrogate.unit) * (len(nest.surrogate.terms) + core / 20) / 5
-        yield WithTails(CompiledFrame(place, nesting_of(nest), _top_of(nest), price), powers)
+        yield WithTails(CompiledFrame(place, partial(nesting_of, nest), _top_of(nest), price), powers())

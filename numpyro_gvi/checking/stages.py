@@ -9,6 +9,7 @@ from jax import Array
 from numpyro_gvi.checking import check
 from numpyro_gvi.checking.angles import turned_frame
 from numpyro_gvi.checking.check import why_unchecked
+from numpyro_gvi.checking.contest import Contest
 from numpyro_gvi.checking.drawing import (
     FOR_A_CHECK,
     FOR_A_FIT,
@@ -16,7 +17,6 @@ from numpyro_gvi.checking.drawing import (
     MOST_NUMBERS,
     Drawn,
     draw,
-    samplers_for,
 )
 from numpyro_gvi.checking.framing import Frame, GaussianFrame, frames_of
 from numpyro_gvi.checking.improper import improper_posterior
@@ -83,7 +83,7 @@ def _frames_for(result: Result) -> Iterable[Frame]:
 
 def _drawn(result: Result, rng_key: Array, budget: float, progress_bar: bool) -> Drawn:
     random = host_random(rng_key)
-    return draw(samplers_for(result.own.energy, _frames_for(result), random), budget, progress_bar)
+    return draw(Contest(result.own.energy, _frames_for(result), random), budget, progress_bar)
 
 
 def _judged(

@@ -157,6 +157,13 @@ def test_random_mixtures_of_normals_match_a_fine_grid():
         assert own == pytest.approx(np.log(expected), abs=1e-5)
 
 
+def test_a_mixture_of_independent_normal_vectors_is_one_density():
+    parts = dist.Normal(np.array([[0.0, 0.0], [100.0, 100.0]]), 2.0).to_event(1)
+    found = log_power_integral(dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), parts), 0.5, KEY)
+    assert found.shape == ()
+    assert found == pytest.approx(2 * log_normal_integral(2.0) + np.log(2 * 0.5**1.5), abs=0.3)
+
+
 @slow
 def test_a_mixture_of_different_supports_has_the_right_gradient():
     def log_integral(shape):

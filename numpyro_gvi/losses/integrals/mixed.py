@@ -29,7 +29,7 @@ def _mixture(d: Any) -> Route:
         raise NoRouteError(
             "It adds probabilities to densities. For a point mass, use a Hurdle distribution or Censored."
         )
-    if all(type(innermost(component)) is dist.Normal for component in components):
+    if not d.event_shape and all(type(innermost(component)) is dist.Normal for component in components):
         return Route(QUADRATURE, lambda power, _: _of_normals(power, *_stacked(d, components, is_stacked)))
     parts, whole = [route_of(component) for component in components], general_route(d)
     if components[0].support.is_discrete or any(part.is_sampled for part in parts):

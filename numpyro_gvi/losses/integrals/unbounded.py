@@ -161,16 +161,14 @@ def _whole(d: Unbounded) -> Route:
                 return route_of(
                     dist.TransformedDistribution(law.base_dist, others) if others else law.base_dist
                 )
-        if (
-            type(law) is dist.MixtureSameFamily
-            and type(parts := innermost(law.component_distribution)) is dist.LogNormal
-        ):
-            of_logs = dist.Normal(parts.loc, parts.scale).expand(law.component_distribution.batch_shape)
-            return route_of(dist.MixtureSameFamily(law.mixing_distribution, of_logs))
     if _affine(law) and fixed_ends(law) and (base := innermost(law.base_dist)).event_shape == law.event_shape:
         return route_of(Unbounded(base, fixed_ends(base) or HALF_LINE))
     if law.event_shape:
         return sampled_route(law, lambda x: -d.log_step(x))
+    parts: Any = innermost(law.component_distribution) if type(law) is dist.MixtureSameFamily else None
+    if type(parts) is dist.LogNormal and d.ends is fixed_ends(law):
+        of_logs = dist.Normal(parts.loc, parts.scale).expand(law.component_distribution.batch_shape)
+        return route_of(dist.MixtureSameFamily(law.mixing_distribution, of_logs))
     if type(law) is dist.Normal:
         return Route(QUADRATURE, lambda power, _: _normal_on_both_sides(law, d.ends[0], power))
     if _is_normal_above_zero(law):
