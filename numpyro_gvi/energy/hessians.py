@@ -113,8 +113,30 @@ def hessians(
     return found
 
 
+def _lifts(own: Any) -> np.ndarray:
+    """What each local's diagonal needs, for its group's negative curvature to become as much the other way.
+
+    Along a curved valley, a group's rows could otherwise cancel its prior, and leave it no curvature at all.
+    """
+    from scipy.sparse.csgraph import connected_components
+
+    groups, diagonal = connected_components(own, directed=False)[1], own.diagonal()
+    sizes, order, lifts = (
+        np.bincount(groups)[groups],
+        np.argsort(groups, kind="stable"),
+        np.zeros(len(groups)),
+    )
+    for size in np.unique(sizes[(sizes > 1) & (sizes <= SMALL_SITE)]):
+        members = order[sizes[order] == size].reshape(-1, size)
+        blocks = own[np.repeat(members, size), np.tile(members, size).ravel()].reshape(-1, size, size)
+        roots = np.sqrt(np.maximum(diagonal[members], _STEADYING))
+        least = np.linalg.eigvalsh(blocks / roots[:, None] / roots[..., None])[:, :1]
+        lifts[members] = 2 * np.maximum(-least, 0) * roots**2
+    return lifts
+
+
 def convex(hessian: Any, counts: list[int]) -> Any:
-    """The Hessian without the locals that it pushes away, and with no negative curvature left in the core.
+    """The Hessian less the locals that it pushes away, and with no negative curvature in groups or the core.
 
     Any sum of such terms is a precision. The units make the whole Hessian's diagonal about 1.
     """
@@ -122,6 +144,9 @@ def convex(hessian: Any, counts: list[int]) -> Any:
     if (is_pushed := (hessian.diagonal() < 0) & (np.arange(size) < locals_)).any():
         kept = scipy.sparse.diags_array(1.0 - is_pushed)
         hessian = (kept @ hessian @ kept).tocsr()
+    if len(counts) > 1:
+        lifts = np.pad(_lifts(hessian[:locals_, :locals_]), (0, size - locals_))
+        hessian = (hessian + scipy.sparse.diags_array(lifts)).tocsr()
     if not 0 < size - locals_ <= _LARGEST_CONVEX:
         return hessian
     columns = hessian[:, locals_:].toarray()

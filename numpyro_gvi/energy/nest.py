@@ -131,7 +131,7 @@ def _settled(
     offsets = np.zeros((len(noise), len(loc)))
     offsets[:, pattern.rest] = noise * np.minimum(unit, 1)[pattern.rest] / 2
     nest, scale_root, history = None, 0.2 * np.eye(len(pattern.scales)), list[float]()
-    last = np.inf
+    last, best, slack = np.inf, np.inf, 1 + len(loc) / 1000
     for _ in range(_ROUNDS):
         if (surrogate := measure(energy, pattern, loc + offsets, unit)) is None:
             break
@@ -153,11 +153,11 @@ def _settled(
         drift = 0.0
         if follows_units:
             energy, drift = energy.following(loc, loc + offsets)
-        has_ended = (
-            abs(history[-1] - last) < 1 + len(loc) / 1000
-            or np.sqrt(np.mean((gradients - noise) ** 2)) < _EXACT
-        )
-        last = history[-1]
+        # Rounds may swing to and fro, so they end on the way down once they bring no new best.
+        is_exact = np.sqrt(np.mean((gradients - noise) ** 2)) < _EXACT
+        has_ended = best - slack < history[-1] < last + slack or is_exact
+        # Values in other units are not comparable.
+        last, best = history[-1], min(history[-1], best if drift < _EXACT / 2 else np.inf)
         if has_ended and drift < _EXACT / 2:
             break
     if nest is None or not abs(np.log(np.mean(gradients * noise))) < np.log(_MISLED):

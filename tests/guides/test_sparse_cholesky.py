@@ -3,10 +3,12 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+import scipy.linalg
 import scipy.sparse
 
 from numpyro_gvi import GVI
 from numpyro_gvi.energy.cholesky import SparseCholesky
+from numpyro_gvi.energy.hessians import convex
 from numpyro_gvi.energy.sparsity import elimination_order
 
 
@@ -69,3 +71,13 @@ def test_a_field_whose_sum_is_held_by_a_factor_is_nested_and_right():
     assert np.abs((draws.mean(0) - covariance @ y / 4) / sd).max() < 0.25
     np.testing.assert_allclose(draws.std(0), sd, rtol=0.2)
     np.testing.assert_allclose(draws.sum(1).std(), np.sqrt(covariance.sum()), rtol=0.15)
+
+
+def test_a_group_in_a_curved_valley_cannot_cancel_its_prior():
+    sound, bent = np.array([[4.0, 1.0], [1.0, 4.0]]), np.array([[1.0, 1.01], [1.01, 1.0]])
+    # In the order of elimination: the first of each group, and then the second.
+    order = [0, 2, 1, 3]
+    found = convex(scipy.sparse.csr_array(scipy.linalg.block_diag(sound, bent)[np.ix_(order, order)]), [2, 2])
+    found = found.toarray()[np.ix_(order, order)]
+    np.testing.assert_array_equal(found[:2, :2], sound)
+    np.testing.assert_allclose(np.linalg.eigvalsh(found[2:, 2:]), [0.01, 2.03])
