@@ -58,7 +58,7 @@ def test_gross_errors_do_not_move_the_cut_in_a_heavy_tail(monkeypatch):
 def test_rounds_without_a_fit_end_where_fits_would(monkeypatch):
     (x, y), found = heavy_tailed(40_000), sound_fits(monkeypatch)
     fit(regression, x, y, loss=BetaLoss("auto"))
-    monkeypatch.setattr(screening, "_drifted", lambda found, _: found)
+    monkeypatch.setattr(screening, "_drifted", lambda found, _: found.weights)
     fit(regression, x, y, loss=BetaLoss("auto"))
     drifted, fitted = (own.outliers["y"] for own in found)
     assert fitted.sum() > 300 and np.sum(drifted != fitted) < 0.05 * fitted.sum()
