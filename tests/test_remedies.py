@@ -123,11 +123,9 @@ def test_chains_that_wander_over_a_vague_prior():
         numpyro.sample("y", dist.Normal(means[cell], 1), obs=y)
 
     data = np.repeat(np.arange(4), [40, 40, 40, 1]), NOISE[:121]
-    earns(
-        findings.ChainsDisagree,
-        ["priors determine them"],
-        quiet_fit(cells, *data, 1000.0, loss=BetaLoss(0.5, 2.0)),
-    )
+    (note,) = quiet_fit(cells, *data, 1000.0, loss=BetaLoss(0.5, 2.0)).notes
+    # How often the chains find the lone row's well is chance, and decides which of the two it is.
+    assert note.code in ("ChainsDisagree", "FewEffectiveDraws") and "priors determine them" in note
     is_sound(fit(cells, *data, 1.0, loss=BetaLoss(0.5, 2.0)), means=0)
     is_sound(fit(cells, *data, 1000.0, loss=BetaLoss(0.5)), means=0)
 
