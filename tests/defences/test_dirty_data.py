@@ -276,3 +276,19 @@ def test_a_skewed_covariate_keeps_its_rows_though_the_line_is_bent(seed):
         )
         < 5
     )
+
+
+@slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_collapsed_minimum_lends_the_start_nothing(seed):
+    def shares(x, y):
+        mean = 1 / (1 + jnp.exp(-x @ sample("b", dist.Normal(0, 3).expand([5]))))
+        size = sample("size", dist.Gamma(1, 0.01))
+        sample("y", dist.Beta(mean * size, (1 - mean) * size), obs=y)
+
+    random = np.random.default_rng(seed)
+    x = np.c_[np.ones(200), random.normal(size=(200, 4))]
+    mean = special.expit(x @ [1.5, 0.3, 0.2, 0, 0.4])
+    y, is_wrong = random.beta(60 * mean, 60 * (1 - mean)), random.random(200) < 0.12
+    posterior = fit(shares, x, np.where(is_wrong, y / 100, y), loss=BetaLoss("auto"))
+    assert discounted(posterior) == np.flatnonzero(is_wrong).tolist()
