@@ -124,17 +124,26 @@ class Inquiry:
         )
         return (plain.mean, plain.root) if plain else None
 
+    def _afresh(self, free: np.ndarray, near: Basin, found: Basin | None) -> Basin | None:
+        """The minimum that a new start leads to, unless that start is at the one ``found``."""
+        if (start := self._new_start(free, near)) is None or (found and found.distance(start[0]) < 1):
+            return None
+        return followed(self._released(self._energy, free), *start)
+
+    @cached_property
+    def _hides_a_minimum(self) -> bool:
+        """Whether new starts can pay. A minimum that loses with all priors let go also loses with a few."""
+        free, near = self.beliefs.flags(self.beliefs.names), self.first.basin
+        if (found := followed(self._released(self._energy, free), near.mean, near.root)) is None:
+            return True
+        other = self._afresh(free, near, found)
+        return bool(other and log_odds(other, found) > -_CLOSE and found.distance(other.mean) > APART)
+
     def _account(self, free: np.ndarray, near: Basin, afresh: bool = True) -> Account | None:
         if free.tobytes() not in self._known:
-            energy = self._released(self._energy, free)
-            found = followed(energy, near.mean, near.root)
-            if (
-                afresh
-                and not (found and self._is_quick)
-                and (start := self._new_start(free, near))
-                and not (found and found.distance(start[0]) < 1)
-            ):
-                other = followed(energy, *start)
+            found = followed(self._released(self._energy, free), near.mean, near.root)
+            if afresh and (not found or (not self._is_quick and self._hides_a_minimum)):
+                other = self._afresh(free, near, found)
                 found = other if other and (not found or log_odds(other, found) > 0) else found
             self._known[free.tobytes()] = Account(free, found) if found else None
             self.on_refit()

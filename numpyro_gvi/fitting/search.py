@@ -88,6 +88,12 @@ class Start(NamedTuple):
     def gaussian(self) -> Gaussian:
         return gaussian_of(self.loc, self.root)
 
+    @property
+    def accepted(self) -> np.ndarray:
+        """The minima that count. One that was rejected, as for collapsing onto a row, may lie lowest."""
+        is_accepted = np.isfinite(self.scores)
+        return self.minima[is_accepted] if is_accepted.any() else self.loc[None]
+
 
 def start_method(problem: Problem) -> str:
     """How the start was found, in words."""
@@ -275,7 +281,7 @@ def _by_descent(landscape: Landscape, own: Array | None, steps: int) -> Start:
 @np.errstate(all="ignore")
 def rescored(landscape: Landscape, start: Start) -> Start:
     """With the minima sought again from where they were, as the objective has changed since."""
-    points = start.minima[np.isfinite(start.scores)]
+    points = start.accepted
     places = np.linalg.lstsq(start.root, (points - start.loc).T)[0].T if start.root.ndim == 2 else points[:1]
     distinct = np.unique(np.round(places / 2), axis=0, return_index=True)[1]
     if len(distinct) < 2 or landscape.layout.size > MOST_FOR_MANY_STARTS:

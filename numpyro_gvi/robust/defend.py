@@ -112,9 +112,7 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
     elif survey and rows_disagree(survey):
         loc, is_guarded = survey.guarded, True
     elif survey and start:
-        # A minimum that was rejected, as one that has collapsed onto a row is, may have the least energy.
-        is_rejected = np.isinf(start.scores) & np.isfinite(start.scores).any()
-        loc = with_groups_back(energy, loc, survey.plain, start.minima[~is_rejected])
+        loc = with_groups_back(energy, loc, survey.plain, start.accepted)
 
     def by_steps(plain: Energy) -> Settled | None:
         objective = plain.objective.replace(divergence=fitted.objective.divergence)
