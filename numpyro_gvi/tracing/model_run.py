@@ -14,6 +14,7 @@ from numpyro_gvi.foundation.gaussians import standard_log_prob
 from numpyro_gvi.tracing.intervals import keeping_digits
 from numpyro_gvi.tracing.observations import Observation, PlateRows
 from numpyro_gvi.tracing.plates import Sites
+from numpyro_gvi.tracing.precise import precise
 from numpyro_gvi.tracing.private import scan_index
 from numpyro_gvi.tracing.wrappers import split_mask, typical_value
 
@@ -115,7 +116,7 @@ class ModelRun:
         They get a standard Normal prior: the guide then has somewhere to settle, at no cost.
         """
         site = self.sites[name]
-        log_prob = site["fn"].log_prob(site["value"]) + self.log_jacobian(name)
+        log_prob = precise(site["fn"]).log_prob(site["value"]) + self.log_jacobian(name)
         if not self.is_imputed(name):
             return log_prob
         padding = sum_to(standard_log_prob(self.unconstrained(name)), self._batch_ndim(name))
@@ -128,7 +129,7 @@ class ModelRun:
             total += self.log_prior_unconstrained(name).sum()
             if self.sites[name]["scale"] is not None:
                 site = self.sites[name]
-                total += jnp.sum((site["scale"] - 1) * site["fn"].log_prob(site["value"]))
+                total += jnp.sum((site["scale"] - 1) * precise(site["fn"]).log_prob(site["value"]))
         return total
 
     def observation(self, name: str) -> Observation:

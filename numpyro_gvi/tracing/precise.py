@@ -1,8 +1,8 @@
-"""Likelihoods whose ``log_prob`` in NumPyro cancels in float32, rewritten so that it does not.
+"""Laws whose ``log_prob`` in NumPyro cancels in float32, rewritten so that it does not.
 
-Most tend to a simpler law as a concentration or the degrees of freedom grow. Near that limit the error
-flatters the data by more than a vague prior charges, so the search for a start would end there. The censored
-and truncated ones lose the mass of a far tail, in either width.
+That happens at large counts, and as a concentration or the degrees of freedom grow. The error adds up over
+rows and groups, until chains cannot move, or the search ends where it flatters the data. The censored and
+truncated laws lose the mass of a far tail, in either width.
 """
 
 import copy
@@ -11,73 +11,53 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
-from jax.nn import softplus
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammaln, xlog1py
-from numpyro.distributions.util import validate_sample
+from jax.scipy.special import i0e
+from numpyro.distributions.util import clamp_probs, validate_sample
 from numpyro.primitives import Messenger
 
-from numpyro_gvi.foundation.numerics import log_rising, stirling_remainder, stirling_slope
+from numpyro_gvi.foundation.numerics import log_rising
+from numpyro_gvi.tracing.count_densities import (
+    at_logits,
+    log_binomial,
+    log_multinomial,
+    log_multinomial_at_logits,
+    log_negative_binomial,
+    log_poisson,
+    negative_binomial_peak,
+)
 from numpyro_gvi.tracing.tail_masses import log_mass, log_parts, log_tails, scaled_normal_mass
 from numpyro_gvi.tracing.tail_sums import log_gamma_density
 from numpyro_gvi.tracing.wrappers import TRUNCATIONS, base_of, interval_of, typical_value, window_of
 
-
-def _log_multisets(size: Any, count: Any) -> Array:
-    """``log(Γ(size + count) / (Γ(size) count!))``."""
-    return _by_stirling(jnp.asarray(size, float), jnp.asarray(count, float))
+# A count over smaller odds could overflow.
+_LEAST_ODDS = 1e-28
 
 
-@jax.custom_jvp
-def _by_stirling(size: Array, count: Array) -> Array:
-    """In a form where no large terms cancel."""
-    more = count + 1
-    large_terms = (size - 0.5) * jnp.log1p(more / size) + (count + 0.5) * jnp.log1p(size / more)
-    # XLA never copies an exp into its users. So these are found once for all rows, and once for all draws.
-    of_size, of_count = (jnp.exp(-stirling_remainder(own)) for own in (size, more))
-    rest = jnp.sqrt((size + more) / math.tau) * of_size / (size + count) * of_count
-    return large_terms + jnp.log(rest) + stirling_remainder(size + more)
-
-
-@partial(_by_stirling.defjvp, symbolic_zeros=True)
-def _by_stirling_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    (size, count), value = primals, _by_stirling(*primals)
-    more, tangent = count + 1, jnp.zeros_like(value)
-    for own, other, change in zip((size, more), (more, size), tangents, strict=True):
-        if not isinstance(change, SymbolicZero):
-            # ψ(size + more) - ψ(own), less the step from size + count
-            slope = jnp.log1p(other / own) + (stirling_slope(size + more) - stirling_slope(own))
-            tangent += change * (slope + (0.5 / own - 0.5 / (size + more) - 1 / (size + count)))
-    return value, tangent
-
-
-def _gamma_poisson(d: Any, value: Any) -> Array:
-    size, rate, count = (jnp.asarray(part, float) for part in (d.concentration, d.rate, value))
-    return _log_multisets(size, count) - size * jnp.log1p(1 / rate) - xlog1py(count, rate)
-
-
-def _negative_binomial_logits(d: Any, value: Any) -> Array:
-    return (
-        _log_multisets(d.total_count, value)
-        - d.total_count * softplus(d.logits)
-        - value * softplus(-d.logits)
-    )
+def _binomial(d: Any, value: Any) -> Array:
+    probs = clamp_probs(d.probs)
+    return log_binomial(value, d.total_count - value, jnp.maximum(probs / (1 - probs), _LEAST_ODDS))
 
 
 def _beta_binomial(d: Any, value: Any) -> Array:
-    parts = _log_multisets(d.concentration1, value) + _log_multisets(d.concentration0, d.total_count - value)
-    return parts - _log_multisets(d.concentration1 + d.concentration0, d.total_count)
+    """Independent negative binomials, given their total. Any odds would do, and these cancel least."""
+    total, whole = d.total_count, d.concentration1 + d.concentration0
+    part = partial(log_negative_binomial, odds=total / whole)
+    return (
+        part(value, d.concentration1)
+        + part(total - value, d.concentration0)
+        - negative_binomial_peak(total, whole)
+    )
 
 
 def _dirichlet_multinomial(d: Any, value: Any) -> Array:
     """As in NumPyro, each row's own sum is its total."""
-    whole = _log_multisets(d.concentration.sum(-1), jnp.sum(value, -1))
-    return _log_multisets(d.concentration, value).sum(-1) - whole
+    total, whole = jnp.sum(value, -1, keepdims=True), d.concentration.sum(-1, keepdims=True)
+    part = partial(log_negative_binomial, odds=total / whole)
+    return part(value, d.concentration).sum(-1) - negative_binomial_peak(total, whole)[..., 0]
 
 
 def _standard_student(df: Any, size: int, square: Array) -> Array:
@@ -96,10 +76,8 @@ def _multivariate_student(d: Any, value: Any) -> Array:
     return _standard_student(d.df, d.event_shape[0], square) - log_volume
 
 
-def _poisson(d: Any, value: Any) -> Array:
-    """This one is here for a rate of 0, as at no exposure, where NumPyro's gradient is 0 / 0."""
-    rate, count = jnp.asarray(d.rate, float), jnp.asarray(value, float)
-    return count * jnp.log(jnp.where((count == 0) & (rate == 0), 1.0, rate)) - gammaln(count + 1) - rate
+def _von_mises(d: Any, value: Any) -> Array:
+    return -2 * d.concentration * jnp.sin((value - d.loc) / 2) ** 2 - jnp.log(math.tau * i0e(d.concentration))
 
 
 def _weibull(d: Any, value: Any) -> Array:
@@ -112,10 +90,22 @@ def _gamma(d: Any, value: Any) -> Array:
     return log_gamma_density(*(jnp.asarray(part, float) for part in (d.concentration, d.rate, value)))
 
 
-def _without_poles(family: Any, d: Any, value: Any) -> Array:
-    """A share of exactly 0 or 1 is impossible, and must not pass for the likeliest of all."""
-    log_density = family.log_prob(d, value)
-    return jnp.where(jnp.isposinf(log_density), -jnp.inf, log_density)
+def _log_shares(concentrations: Any, total: Any, shares: Any) -> Array:
+    """Independent Gammas. A share of exactly 0 is impossible, and must not pass for the likeliest of all."""
+    concentrations, total, shares = (jnp.asarray(part, float) for part in (concentrations, total, shares))
+    found = log_gamma_density(concentrations, total, jnp.where(shares == 0, 1.0, shares))
+    return jnp.where(shares == 0, jnp.where(concentrations == 1, jnp.log(total), -jnp.inf), found)
+
+
+def _beta(d: Any, value: Any) -> Array:
+    total = d.concentration1 + d.concentration0
+    parts = _log_shares(d.concentration1, total, value) + _log_shares(d.concentration0, total, 1 - value)
+    return parts - _log_shares(total, total, 1.0)
+
+
+def _dirichlet(d: Any, value: Any) -> Array:
+    total = d.concentration.sum(-1)
+    return _log_shares(d.concentration, total[..., None], value).sum(-1) - _log_shares(total, total, 1.0)
 
 
 def _truncated(d: Any, value: Any) -> Array:
@@ -151,15 +141,23 @@ def _where_exact(base: Any, is_exact: Array, value: Any) -> Array:
 _REWRITTEN = {
     family.log_prob: validate_sample(log_prob)
     for family, log_prob in {
-        dist.Poisson: _poisson,
-        dist.GammaPoisson: _gamma_poisson,
-        dist.NegativeBinomialLogits: _negative_binomial_logits,
+        dist.Poisson: lambda d, value: log_poisson(value, d.rate),
+        dist.BinomialProbs: _binomial,
+        dist.BinomialLogits: lambda d, value: at_logits(log_binomial, value, d.total_count - value, d.logits),
+        dist.MultinomialProbs: lambda d, value: log_multinomial(value, d.total_count, d.probs),
+        dist.MultinomialLogits: lambda d, value: log_multinomial_at_logits(value, d.total_count, d.logits),
+        dist.GammaPoisson: lambda d, value: log_negative_binomial(value, d.concentration, 1 / d.rate),
+        dist.NegativeBinomialLogits: lambda d, value: at_logits(
+            log_negative_binomial, value, d.total_count, d.logits
+        ),
         dist.BetaBinomial: _beta_binomial,
         dist.DirichletMultinomial: _dirichlet_multinomial,
         dist.StudentT: _student,
         dist.Weibull: _weibull,
         dist.Gamma: _gamma,
-        **{family: partial(_without_poles, family) for family in (dist.Beta, dist.Dirichlet)},
+        dist.Beta: _beta,
+        dist.Dirichlet: _dirichlet,
+        dist.VonMises: _von_mises,
         dist.MultivariateStudentT: _multivariate_student,
         dist.LeftCensoredDistribution: lambda d, value: _censored(0, d, value),
         dist.RightCensoredDistribution: lambda d, value: _censored(1, d, value),

@@ -146,3 +146,114 @@ def test_values_at_or_off_the_edge_of_the_support_get_numpyros_density(family, p
         return Observation.of("y", law, values).log_prob(), law.log_prob(values)
 
     np.testing.assert_allclose(*jax.jit(both)(np.array(values)), atol=1e-4)
+
+
+TRIALS = 8_000_000
+# A law of one real parameter; the data; and SciPy's log-density. Each has a spread of about 1e-3 in it.
+LARGE = {
+    "Poisson": (
+        lambda u: dist.Poisson(2e6 * (1 + u)),
+        2e6,
+        lambda y, u: stats.poisson.logpmf(y, 2e6 * (1 + u)),
+    ),
+    "binomial": (
+        lambda u: dist.Binomial(TRIALS, 0.25 + u / 4),
+        2e6,
+        lambda y, u: stats.binom.logpmf(y, TRIALS, 0.25 + u / 4),
+    ),
+    "binomial by logits": (
+        lambda u: dist.Binomial(TRIALS, logits=u),
+        4e6,
+        lambda y, u: stats.binom.logpmf(y, TRIALS, special.expit(u)),
+    ),
+    "negative binomial": (
+        lambda u: dist.NegativeBinomial2(2e6 * (1 + u), 1e6),
+        2e6,
+        lambda y, u: stats.nbinom.logpmf(y, 1e6, 1 / (3 + 2 * u)),
+    ),
+    "beta-binomial": (
+        lambda u: dist.BetaBinomial(1e6 * (1 + u), 3e6, TRIALS),
+        2e6,
+        lambda y, u: stats.betabinom.logpmf(y, TRIALS, 1e6 * (1 + u), 3e6),
+    ),
+    "Beta": (
+        lambda u: dist.Beta(1e6 * (1 + u), 3e6),
+        0.25,
+        lambda y, u: stats.beta.logpdf(y, 1e6 * (1 + u), 3e6),
+    ),
+    "von Mises": (
+        lambda u: dist.VonMises(1 + u, 1e6),
+        1.0,
+        lambda y, u: stats.vonmises.logpdf(y, 1e6, 1 + u),
+    ),
+}
+
+
+def _with_slope(law, values, at):
+    return jax.jit(lambda u, y: jax.jvp(lambda u: Observation.of("y", law(u), y).log_prob(), [u], [1e-3]))(
+        at, values
+    )
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_counts_and_concentrations_of_millions(name, precision):
+    law, centre, exact = LARGE[name]
+    values, at = centre * (1 + np.arange(-3, 4) / 1000), 2.0**-10
+    values = (values.round() if centre > 1 else values).astype(np.float32).astype(float)
+    value, slope = _with_slope(law, values, at)
+    tolerance = 3e-3 if precision == "float32" else 1e-5
+    np.testing.assert_allclose(value, exact(values, at), atol=tolerance)
+    np.testing.assert_allclose(
+        slope, (exact(values, at + 1e-5) - exact(values, at - 1e-5)) * 50, atol=tolerance
+    )
+
+
+@pytest.mark.parametrize("by_logits", [False, True])
+def test_a_multinomial_of_millions(by_logits, precision):
+    counts = np.array([[2_000_000 + step, 2_000_000, 4_000_000 - step] for step in (-3000, 0, 1000)])
+
+    def law(u):
+        sizes = jnp.array([1 + u, 1, 2])
+        shares = {"logits": jnp.log(sizes)} if by_logits else {"probs": sizes / sizes.sum()}
+        return dist.Multinomial(TRIALS, **shares)
+
+    value, slope = _with_slope(law, counts, 0.0)
+    np.testing.assert_allclose(value, stats.multinomial.logpmf(counts, TRIALS, [0.25, 0.25, 0.5]), atol=3e-3)
+    np.testing.assert_allclose(slope, (counts[:, 0] - TRIALS / 4) / 1000, atol=3e-3)
+
+
+@pytest.mark.parametrize("logit", [-500.0, -39.0, 0.0, 3.0, 39.0, 500.0])
+def test_counts_keep_their_slope_at_any_logit(logit, precision):
+    hits, rate = np.arange(6), special.expit(logit)
+    ways, pairs = np.log(special.comb(5, hits)), np.stack([hits, 5 - hits], 1)
+    exact = ways + hits * special.log_expit(logit) + (5 - hits) * special.log_expit(-logit)
+    for law, values in (
+        (lambda u: dist.Binomial(5, logits=u), hits),
+        (lambda u: dist.Multinomial(5, logits=jnp.array([u, 0.0])), pairs),
+    ):
+        value, slope = _with_slope(law, values, logit)
+        np.testing.assert_allclose(value, exact, rtol=1e-5, atol=1e-5)
+        np.testing.assert_allclose(1000 * slope, hits - 5 * rate, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_click_rates_of_millions_of_views_are_pooled_in_float32():
+    random = np.random.default_rng(0)
+    views = random.integers(10**6, 10**7, 300)
+    clicks = random.binomial(views, random.beta(6e3, 14e3, 300))
+
+    def model(views, clicks):
+        mean, size = numpyro.sample("mean", dist.Uniform()), numpyro.sample("size", dist.LogNormal(8, 4))
+        rate = numpyro.sample("rate", dist.Beta(mean * size, (1 - mean) * size).expand([len(views)]))
+        numpyro.sample("clicks", dist.Binomial(views, rate), obs=clicks)
+
+    means, logs = (own.ravel() for own in np.meshgrid(np.linspace(0.298, 0.302, 81), np.linspace(9, 11, 81)))
+    shapes = (np.exp(logs) * own for own in (means, 1 - means))
+    mass = stats.betabinom.logpmf(clicks[:, None], views[:, None], *shapes).sum(0) - (logs - 8) ** 2 / 32
+    posterior = GVI(model).fit(KEY, views, clicks)
+    assert not posterior.notes
+    for name, grid in (("mean", means), ("size", np.exp(logs))):
+        found, weights = posterior.summary([name]).loc[name], special.softmax(mass)
+        sd = np.sqrt(np.cov(grid, aweights=weights, ddof=0))
+        assert found["mean"] == pytest.approx(grid @ weights, abs=0.15 * sd)
+        assert found["sd"] == pytest.approx(sd, rel=0.1)
