@@ -13,12 +13,16 @@ _DRAWS = 32
 _SIZES = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4])
 # In unconstrained space: the longest step of a scale, its widest sd, and the widest difference taken in it.
 _LONGEST, _WIDEST, _WIDEST_DIFFERENCE = 3.0, 1.5, 0.3
+# In sds: a wider difference is taken again.
+_COARSE = 4.0
 # The least share of its own curvature that a scale keeps when the others follow it.
 _LEAST_SHARE = 0.1
 # In sds and in nats: a gradient that is off by less is exact, and a step that gains less is the last.
 _EXACT = 0.1
 # If the energy rises this many times as fast as the Gaussian says, or as slowly, the curvature has misled.
 _MISLED = 2.0
+# The rest is far off with so many nats to gain for each coordinate, and nears fast if its gains fall so much.
+_FAR = 4.0
 
 
 class Nest(NamedTuple):
@@ -101,9 +105,11 @@ def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
         )
         root = sds[:, None] * axes / np.sqrt(np.maximum(shares, _LEAST_SHARE))
         step = -root @ (root.T @ slope)
-        if -slope @ step < _EXACT:
+        # A difference over many sds gives no slope to stop by.
+        is_final = np.all(widths < _COARSE * sds)
+        if -slope @ step < _EXACT and is_final:
             break
-        step *= min(1, _LONGEST / np.abs(step).max())
+        step /= max(1, np.abs(step).max() / _LONGEST)
         best = value, gradients, surrogate
         # Lengthen the step while that pays, or else shorten it until it does.
         for sizes in ((1, 2, 4), (1 / 3, 1 / 10)):
@@ -117,7 +123,7 @@ def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
                     break
         gain, (value, gradients, surrogate) = value - best[0], best
         history = [*history, value]
-        if gain < _EXACT:
+        if gain < _EXACT and is_final:
             break
     return Nest(energy, surrogate, np.linalg.cholesky(root @ root.T), [*history, value])
 
@@ -136,9 +142,12 @@ def _settled(
         if (surrogate := measure(energy, pattern, loc + offsets, unit)) is None:
             break
         step = surrogate.given.mean - loc
-        along = energy.values(loc + _SIZES[:, None] * step)
+        parts, slopes = energy.at(loc + _SIZES[:, None] * step, lambda found: (found.parts, found.gradient))
+        along, still_to_gain = total(parts), np.sum(surrogate.whitened(slopes[_SIZES == 1]) ** 2) / 2
         # The mean is off the mode by less than a typical draw is. A step that is worse than that is no guide.
-        if not along[_SIZES == 1][0] < along.min() + len(loc) / 2 + 1:
+        is_no_guide = not along[_SIZES == 1][0] < along.min() + len(loc) / 2 + 1
+        # While the rest has far to go, the scales would run off just to drag it there.
+        if is_no_guide or _FAR * len(loc) < still_to_gain < (along[0] - along.min()) / _FAR:
             if not along.argmin():
                 offsets /= 4
             loc = loc + _SIZES[along.argmin()] * step

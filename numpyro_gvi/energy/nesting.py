@@ -39,8 +39,8 @@ def with_small_core(nest: Nest) -> Nest:
     if sum(later.counts) <= sum(pattern.counts):
         return nest
     terms = [
-        Term(slope[order], hessian.tocsr()[order][:, order].tocoo(), powers, stretches[order])
-        for slope, hessian, powers, stretches in surrogate.terms
+        Term(slope[order], hessian.tocsr()[order][:, order].tocoo(), powers, stretches[order], tilt[order])
+        for slope, hessian, powers, stretches, tilt in surrogate.terms
     ]
     return nest._replace(
         surrogate=Surrogate(
@@ -49,7 +49,6 @@ def with_small_core(nest: Nest) -> Nest:
             surrogate.origin[order],
             surrogate.unit[order],
             terms,
-            surrogate.tilt[order],
             surrogate.narrow[order],
         )
     )
@@ -77,7 +76,7 @@ def nesting_of(nest: Nest) -> Nesting:
         )
         dense = hessian[:, locals_:].toarray()
         parts.append((hessian.diagonal()[:locals_], links, dense[:locals_], dense[locals_:], term.slope))
-    powers, stretches = (np.stack([term[part] for term in surrogate.terms]) for part in (2, 3))
+    powers, stretches, tilts = (np.stack([term[part] for term in surrogate.terms]) for part in (2, 3, 4))
     steepest, moving = (
         np.abs(powers[:, None] / 2 + stretches).max((0, 1)),
         len(pattern.scales) * can_follow(nest),
@@ -92,7 +91,8 @@ def nesting_of(nest: Nest) -> Nesting:
         "terms": [np.stack(each) for each in zip(*parts, strict=True)],
         "powers": powers[:, :moving],
         "stretches": stretches[..., :moving],
-        "tilt": surrogate.tilt,
+        "tilt": tilts[0],
+        "pulls": np.concatenate([0 * tilts[:1], tilts[1:] * (moving > 0)]),
         "reach": _LARGEST_LOG / np.maximum(steepest, NO_POWER),
         "angles": np.zeros(0, np.int32),
         "turns": np.zeros(0),

@@ -3,7 +3,7 @@
 A *term* is a loss or a prior. If it is ``exp(power · δ) E(exp(stretches · δ) x)``, δ being the scales'
 offset, then at every point its gradient g and Hessian H obey ``dg/dδ = power g + stretches g + H (stretches
 x)``. That is linear in the unknowns, whatever the likelihood and the loss are, so least squares at a few
-draws finds them.
+draws finds them. What they leave is a *tilt* of the gradient, which is all that a location needs.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from numpyro_gvi.energy.cholesky import SparseCholesky
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.hessians import convex, hessians, reach
 from numpyro_gvi.energy.partition import Pattern, narrow_root
-from numpyro_gvi.tracing.layout import Layout
+from numpyro_gvi.tracing.layout import FEW_REALS, Layout
 
 # The draws at which the scales' effect is found, and over which a Hessian is averaged if that is cheap.
 _DRAWS, _CHEAP = 4, 3e6
@@ -33,6 +33,8 @@ NO_POWER = 0.02
 _EXPLAINED = 0.05
 # A power counts if it explains this share of what the stretches leave. A robust loss's noise scale does.
 _POWER_EXPLAINS = 0.15
+# Shifts count only if they are exact, but for so much of the squares.
+_SHIFT_LEAVES = 1e-4
 
 
 class Term(NamedTuple):
@@ -42,6 +44,8 @@ class Term(NamedTuple):
     hessian: Any
     powers: np.ndarray
     stretches: np.ndarray
+    #: What the powers and the stretches leave unexplained of the gradient's slopes in the scales.
+    tilt: np.ndarray
 
 
 class Given(NamedTuple):
@@ -61,24 +65,19 @@ class Surrogate:
     unit: np.ndarray
     #: The first is all that no scale moves.
     terms: list[Term]
-    #: What the powers and the stretches leave unexplained of the gradient's slopes in the scales.
-    tilt: np.ndarray
     #: A root of the Hessian of the pattern's narrow term, which the `precision` lacks.
     narrow: np.ndarray
 
     def moved(self, offset: np.ndarray) -> Self:
         """With the scales at another place."""
-        terms: list[Term] = []
+        terms = []
         for term in self.terms:
             root, hessian = np.exp(term.powers @ offset / 2), term.hessian
             scaling = root * np.exp(term.stretches @ offset)
             entries = hessian.data * scaling[hessian.row] * scaling[hessian.col]
             scaled = scipy.sparse.coo_array((entries, hessian.coords), hessian.shape)
-            terms.append(
-                term._replace(
-                    slope=term.slope * root * scaling + (0 if terms else self.tilt @ offset), hessian=scaled
-                )
-            )
+            slope, tilt = term.slope + term.tilt @ offset, term.tilt * (root * scaling)[:, None]
+            terms.append(term._replace(slope=slope * root * scaling, hessian=scaled, tilt=tilt))
         return replace(self, scales=self.scales + offset, terms=terms)
 
     @cached_property
@@ -119,32 +118,46 @@ def _terms_of(energy: Energy, scales: np.ndarray) -> Iterator[np.ndarray]:
     yield from (1.0 * fixed, *np.eye(len(fixed))[~fixed])
 
 
-def _stretch_groups(layout: Layout, rest: np.ndarray) -> np.ndarray:
-    """For each coordinate, the number of the set that shares its stretch."""
+def _sets(layout: Layout, rest: np.ndarray, read: np.ndarray, alone: int) -> np.ndarray:
+    """Flags for each set of the rest that is ``read``. Sites up to the size ``alone`` are sets of one."""
     labels, count = [], 0
     for latent in layout.latents.values():
         shape = latent.unconstrained_shape
         own = np.arange(latent.size)
-        if latent.size > _STRETCHED_ALONE:
+        if latent.size > alone:
             own = np.indices(shape)[np.argmin(shape)].ravel() * (len(shape) > 1 and min(shape) <= _SHORT_AXIS)
         labels.append(count + own)
         count += own.max(initial=0) + 1
-    return np.unique(np.concatenate(labels)[rest], return_inverse=True)[1]
+    own = np.concatenate(labels)[rest]
+    return own == np.unique(own[read])[:, None]
+
+
+def _are_locations(shifted: np.ndarray, cross: np.ndarray) -> np.ndarray:
+    """Which scales change the gradient as shifts of whole sites do, like the m of ``m * exp(effects)``."""
+    if not np.isfinite(shifted).all() or len(cross) < 2 * shifted.shape[1]:
+        return np.zeros(cross.shape[1], bool)
+    left = cross - shifted @ np.linalg.lstsq(shifted, cross)[0]
+    return np.sum(left**2, 0) < _SHIFT_LEAVES * np.sum(cross**2, 0)
 
 
 def _effect_of_scales(
     energy: Energy, pattern: Pattern, term: np.ndarray, points: np.ndarray, units: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A term's powers, its stretches and its tilt."""
-    (scales, rest), groups = pattern[:2], _stretch_groups(energy.layout, pattern.rest)
-    read = np.unique(groups[reach(energy, term, rest)[0]])
-    members, unit, found = groups == read[:, None], units[rest], []
-    for point in points:
-        vectors = np.zeros((len(scales) + len(members), len(point)))
-        vectors[np.arange(len(scales)), scales], vectors[len(scales) :, rest] = 1, members * point[rest]
+    (scales, rest), layout = pattern[:2], energy.layout
+    read, unit, found = reach(energy, term, rest)[0], units[rest], []
+    members = _sets(layout, rest, read, _STRETCHED_ALONE)
+
+    def expansion(point: np.ndarray, moved: np.ndarray, ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rest's gradient, and its slopes in the ``moved`` scales and along ``ways`` of the rest."""
+        vectors = np.zeros((len(moved) + len(ways), len(point)))
+        vectors[np.arange(len(moved)), moved], vectors[len(moved) :, rest] = 1, ways
         lengths = np.maximum(np.abs(vectors / units).max(1, keepdims=True), 1e-30)
         gradient, products, *_ = energy.expansion(point, vectors / lengths, term)
-        gradient, products = gradient[rest] * unit, products[:, rest] * unit * lengths
+        return gradient[rest] * unit, products[:, rest] * unit * lengths
+
+    for point in points:
+        gradient, products = expansion(point, scales, members * point[rest])
         found.append((gradient, products[: len(scales)].T, (products[len(scales) :] + members * gradient).T))
     means = [np.mean(part, 0) for part in zip(*found, strict=True)]
     gradients, cross, design = (
@@ -163,6 +176,14 @@ def _effect_of_scales(
     powers, unpowered = powers - along @ stretches, cross - design @ stretches
     explained = size * powers**2 / (np.sum(unpowered**2, 0) + 1e-30)
     powers *= (np.abs(powers) > NO_POWER) & (explained > _POWER_EXPLAINS)
+    gradient, first, _ = found[0]
+    by_power = np.outer(gradient, powers)
+    is_beyond_a_power = np.sum((first - by_power) ** 2, 0) > _EXPLAINED * np.sum(first**2, 0)
+    # A tilt follows a shift exactly, however far. A power or a stretch that mimics one soon goes astray.
+    if np.any(is_beyond_a_power & ((powers != 0) | stretches.any(0))):
+        shifted = expansion(points[0], scales[:0], _sets(layout, rest, read, FEW_REALS))[1].T
+        is_scale = ~(is_beyond_a_power & _are_locations(shifted, first))
+        powers, stretches = powers * is_scale, stretches * is_scale
     return powers, members.T @ stretches, means[1] - np.outer(means[0], powers) - means[2] @ stretches
 
 
@@ -171,10 +192,7 @@ def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndar
     (scales, rest), centre, unit = pattern[:2], points.mean(0), units[pattern.rest]
     products = len(rest) - len(pattern.colours) + pattern.colours.max(initial=0)
     at = points[:_DRAWS] if products * energy.effort < _CHEAP else centre[None]
-    still, tilt = (
-        (np.zeros(len(scales)), np.zeros((len(rest), len(scales)))),
-        np.zeros((len(rest), len(scales))),
-    )
+    still = np.zeros(len(scales)), *np.zeros((2, len(rest), len(scales)))
     terms: list[Term] = []
     weights = [term * (1 - pattern.narrow) for term in _terms_of(energy, scales)]
     if (measured := hessians(energy, pattern, weights, at, units)) is None:
@@ -183,21 +201,18 @@ def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndar
         gradient = energy.gradients(points, term + (not terms) * pattern.narrow).mean(0, float)[rest] * unit
         if not np.isfinite(gradient).all():
             return None
-        powers, stretches, own = (
-            _effect_of_scales(energy, pattern, term, points[:_DRAWS], units) if terms else (*still, 0)
-        )
-        terms.append(Term(gradient, convex(hessian, pattern.counts).tocoo(), powers, stretches))
-        tilt += own
-    if not np.isfinite(tilt).all():
+        effect = _effect_of_scales(energy, pattern, term, points[:_DRAWS], units) if terms else still
+        terms.append(Term(gradient, convex(hessian, pattern.counts).tocoo(), *effect))
+    if not all(np.isfinite(term.tilt).all() for term in terms):
         return None
     moves = [bool(term.powers.any() or term.stretches.any()) for term in terms]
     fixed = [term for term, own in zip(terms, moves, strict=True) if not own]
     steady = scipy.sparse.eye_array(len(rest)) * 1e-9
-    first = Term(
-        np.sum([term.slope for term in fixed], 0),
-        sum((term.hessian for term in fixed), steady).tocoo(),
-        *still,
-    )  # type: ignore[arg-type]
+    first = fixed[0]._replace(
+        slope=np.sum([term.slope for term in fixed], 0),
+        hessian=sum((term.hessian for term in fixed), steady).tocoo(),
+        tilt=np.sum([term.tilt for term in fixed], 0),
+    )
     terms = [first, *(term for term, own in zip(terms, moves, strict=True) if own)]
     # A coordinate is stretched about 0. The others keep their digits by being measured from their centre.
     origin = np.where(np.any([term.stretches.any(1) for term in terms], 0), 0.0, centre[rest])
@@ -207,4 +222,4 @@ def measure(energy: Energy, pattern: Pattern, points: np.ndarray, units: np.ndar
     ]
     narrow = narrow_root(energy, centre, units, pattern.narrow)[rest]
     terms[0].slope[:] += narrow @ ((origin - centre[rest]) / unit @ narrow)
-    return Surrogate(pattern, centre[scales], origin, unit, terms, tilt, narrow)
+    return Surrogate(pattern, centre[scales], origin, unit, terms, narrow)

@@ -80,10 +80,10 @@ def _with_head(nest: Nest, names: list[str], params: Params) -> Nesting:
             core[:, in_core][..., in_core],
             slope[:, is_kept] + pulls @ (loc[order] - origin),
         ],
-        "pulls": pulls,
+        "pulls": pulls + nesting["pulls"][:, is_kept] @ to_scales,
         "powers": nesting["powers"] @ to_scales if is_moving else nesting["powers"],
         "stretches": nesting["stretches"][:, is_kept] @ to_scales if is_moving else np.zeros(0),
-        "tilt": surrogate.tilt[is_kept] @ to_scales,
+        "tilt": nesting["tilt"][is_kept] @ to_scales,
         "reach": nesting["reach"] @ to_scales,
     }
 

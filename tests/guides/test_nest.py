@@ -1,0 +1,61 @@
+"""A nest finds its scales from afar, where precise rows leave only a narrow ridge to follow."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import optimize, stats
+
+from numpyro_gvi import GVI
+from numpyro_gvi.energy.nest import nest_about
+from tests.models import KEY
+
+GROUPS = 80
+SIZES = np.random.default_rng(0).normal(size=GROUPS)
+
+
+def scales_of(model, y, loc):
+    with pytest.warns(match="max_steps"):
+        energy = GVI(model).fit(KEY, y, max_steps=1, progress_bar=False)._fitted.energy
+    return nest_about(energy, loc, np.full(len(loc), 0.01)).surrogate.scales
+
+
+def test_a_factor_of_positive_effects_is_followed_as_their_location():
+    def model(y):
+        mean, shape = (numpyro.sample(name, dist.LogNormal(4, 5)) for name in ("mean", "shape"))
+        frailty = numpyro.sample("frailty", dist.Gamma(shape, shape).expand([GROUPS]))
+        numpyro.sample("y", dist.Poisson(mean * frailty), obs=y)
+
+    def summed_out(logs):
+        mean, shape = np.exp(logs)
+        return np.sum((logs - 4) ** 2) / 50 - stats.nbinom.logpmf(y, shape, shape / (shape + mean)).sum()
+
+    y = np.round(2e4 * np.exp(0.2 * SIZES))
+    best = optimize.minimize(summed_out, [10.0, 3.0], method="Nelder-Mead").x
+    np.testing.assert_allclose(scales_of(model, y, np.r_[6, 0, np.log(y) - 6]), best, atol=0.05)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_location_is_followed_while_the_noise_changes(centred):
+    def model(y):
+        top, tau, sigma = (numpyro.sample(name, dist.LogNormal(2, 9)) for name in ("top", "tau", "sigma"))
+        effects = numpyro.sample("effects", dist.Normal(0, tau if centred else 1).expand([GROUPS]))
+        numpyro.sample("y", dist.Normal(top * jnp.exp(effects if centred else tau * effects), sigma), obs=y)
+
+    y = 3000 * np.exp(0.3 * SIZES) + 5 * np.random.default_rng(1).normal(size=(10, GROUPS))
+    logs = np.log(y.mean(0))
+    best = logs.mean(), np.log(logs.std()), np.log(y.var(0, ddof=1).mean()) / 2
+    np.testing.assert_allclose(scales_of(model, y, np.r_[6, 0, 1, logs - 6]), best, atol=0.05)
+
+
+def test_the_scales_wait_for_effects_that_are_far_from_their_rows():
+    def model(y):
+        mean, size = numpyro.sample("mean", dist.Uniform()), numpyro.sample("size", dist.LogNormal(8, 9))
+        rate = numpyro.sample("rate", dist.Beta(mean * size, (1 - mean) * size).expand([GROUPS]))
+        numpyro.sample("y", dist.Binomial(5_000_000, rate), obs=y)
+
+    rates = 0.3 + 0.003 * SIZES
+    mean, size = rates.mean(), 0.21 / rates.var()
+    found = scales_of(model, np.round(5e6 * rates), np.r_[0, 8, np.zeros(GROUPS)])
+    np.testing.assert_allclose(found, [np.log(mean / (1 - mean)), np.log(size)], atol=0.1)
