@@ -1,6 +1,6 @@
 """A hierarchy by its curvature: Newton's method on the rest, and on the scales with that summed out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from numpyro_gvi.energy.energy import Energy, total
 from numpyro_gvi.energy.partition import hidden_scales, known_scales, own_sds, partition
 from numpyro_gvi.energy.surrogate import Surrogate, measure
 
-_ROUNDS, _STEPS_OF_SCALES = 16, 20
+_ROUNDS, _STEPS_OF_SCALES, _RECENTRINGS = 16, 20, 2
 _DRAWS = 32
 _SIZES = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4])
 # In unconstrained space: the longest step of a scale, its widest sd, and the widest difference taken in it.
@@ -21,8 +21,6 @@ _LEAST_SHARE = 0.1
 _EXACT = 0.1
 # If the energy rises this many times as fast as the Gaussian says, or as slowly, the curvature has misled.
 _MISLED = 2.0
-# The rest is far off with so many nats to gain for each coordinate, and nears fast if its gains fall so much.
-_FAR = 4.0
 
 
 class Nest(NamedTuple):
@@ -43,7 +41,7 @@ class Nest(NamedTuple):
         """How far the scales' log density falls at so many sds: behind, and ahead, along each column."""
         noise = _noise(self.energy, len(self.surrogate.unit))
         ways = np.vstack([np.zeros(len(self.root)), -distance * self.root.T, distance * self.root.T])
-        here, *ends = (_marginal(self.energy, self.surrogate.moved(way), noise)[0] for way in ways)
+        here, *ends = (_marginal(self.energy, self.surrogate.moved(way), noise).value for way in ways)
         return np.reshape(ends, (2, -1)) - here
 
 
@@ -64,45 +62,80 @@ def _noise(energy: Energy, size: int) -> np.ndarray:
     return even_noise((_DRAWS if energy.cost < 50_000 else energy.lanes) // 2, size)
 
 
-def _marginal(energy: Energy, surrogate: Surrogate, noise: np.ndarray) -> tuple[float, np.ndarray]:
-    """Minus the log density of the scales, and the gradient at each draw of the rest."""
+class _Marginal(NamedTuple):
+    """Minus the log density of a surrogate's scales, and the gradient at each draw of the rest."""
+
+    surrogate: Surrogate
+    value: float
+    gradients: np.ndarray
+    #: The value without the error of the surrogate's mean, which a curved ridge makes large.
+    if_recentred: float
+
+
+def _marginal(energy: Energy, surrogate: Surrogate, noise: np.ndarray) -> _Marginal:
     if not all(np.isfinite(term.hessian.data).all() for term in surrogate.terms):
-        return np.inf, np.full((len(noise), energy.layout.size), np.nan)
+        return _Marginal(surrogate, np.inf, np.full((len(noise), energy.layout.size), np.nan), np.inf)
     mean, factor = surrogate.given
     parts, gradients = energy.at(mean + surrogate.offsets(noise), lambda found: (found.parts, found.gradient))
     entropy = (
         np.sum(np.log(surrogate.unit) - factor.log_pivots)
         + len(surrogate.unit) * np.log(2 * np.pi * np.e) / 2
     )
-    return float(np.nan_to_num(total(parts).mean() - entropy, nan=np.inf, posinf=np.inf)), gradients.astype(
-        float
+    value = np.nan_to_num(total(parts).mean() - entropy, nan=np.inf, posinf=np.inf)
+    gradients = gradients.astype(float)
+    return _Marginal(surrogate, float(value), gradients, value - surrogate.gain(gradients.mean(0)))
+
+
+def _along(energy: Energy, here: _Marginal, step: np.ndarray, may_grow: bool, noise: np.ndarray) -> _Marginal:
+    """The scales' step is lengthened while that pays, or else shortened until it does."""
+
+    def tried(size: float, best: _Marginal) -> _Marginal:
+        found = _marginal(energy, here.surrogate.moved(size * step), noise)
+        for _ in range(_RECENTRINGS):
+            if found.if_recentred < best.value <= found.value:
+                found = _marginal(energy, found.surrogate.recentred(found.gradients.mean(0)), noise)
+        return found if found.value < best.value else best
+
+    if (best := tried(1, here)) is here:
+        return next((own for size in (1 / 3, 1 / 10) if (own := tried(size, here)) is not here), here)
+    for size in (2, 4) if may_grow else ():
+        if size * np.abs(step).max() > _LONGEST or (longer := tried(size, best)) is best:
+            break
+        best = longer
+    return best
+
+
+def _derivatives(here: _Marginal, ahead: list[_Marginal], behind: list[_Marginal], widths: Any) -> list[Any]:
+    """The slope, each scale's sd given the others, and the Hessian in those sds."""
+    # The values give the slope and each scale's own curvature. The draws' gradients are noisier.
+    up, down = (np.array([own.if_recentred for own in side]) - here.if_recentred for side in (ahead, behind))
+    sds = np.maximum(np.abs(up + down) / widths**2, _WIDEST**-2) ** -0.5
+    # Along the moves of the whole mean, an error in the rest's place has no effect of first order.
+    changes, moves = (
+        np.array([read(forth) - read(back) for forth, back in zip(ahead, behind, strict=True)])
+        * (sds / (2 * widths))[:, None]
+        for read in (lambda own: own.gradients.mean(0), lambda own: own.surrogate.given.mean)
     )
+    links = np.clip((changes @ moves.T + moves @ changes.T) / 2, -1, 1)
+    return [(up - down) / (2 * widths), sds, np.where(np.eye(len(sds)), 1, links)]
 
 
-def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
-    (energy, surrogate, root, history), scales = nest, nest.surrogate.pattern.scales
-    value, gradients = _marginal(energy, surrogate, noise)
-    for _ in range(_STEPS_OF_SCALES if len(scales) else 0):
+def _with_best_scales(nest: Nest, noise: np.ndarray) -> tuple[Nest, bool]:
+    """And whether the surrogate still leads the rest rightly about those scales."""
+    (energy, surrogate, root, history), holds = nest, True
+    here = _marginal(energy, surrogate, noise)
+    for _ in range(_STEPS_OF_SCALES if len(root) else 0):
         widths = np.minimum(1 / np.linalg.norm(np.linalg.inv(root), axis=0), _WIDEST_DIFFERENCE)
         ahead, behind = (
-            [_marginal(energy, surrogate.moved(way), noise) for way in np.diag(side * widths)]
+            [_marginal(energy, here.surrogate.moved(way), noise) for way in np.diag(side * widths)]
             for side in (1, -1)
         )
-        # The values give the slope and each scale's own curvature. The draws' gradients are noisier.
-        up, down = (np.array([own[0] for own in side]) - value for side in (ahead, behind))
-        hessian = np.array(
-            [(forth[1] - back[1]).mean(0)[scales] for forth, back in zip(ahead, behind, strict=True)]
-        ) / (2 * widths[:, None])
-        if not np.isfinite(hessian).all() or not np.isfinite(up + down).all():
+        holds = all(own.value - own.if_recentred < 1 for own in ahead + behind)
+        slope, sds, hessian = _derivatives(here, ahead, behind, widths)
+        if not np.isfinite(slope).all() or not np.isfinite(hessian).all():
             root = root / 4
             continue
-        slope, sds = (
-            (up - down) / (2 * widths),
-            np.maximum(np.abs(up + down) / widths**2, _WIDEST**-2) ** -0.5,
-        )
-        shares, axes = np.linalg.eigh(
-            np.where(np.eye(len(sds)), 1, np.clip((hessian + hessian.T) / 2 * sds * sds[:, None], -1, 1))
-        )
+        shares, axes = np.linalg.eigh(hessian)
         root = sds[:, None] * axes / np.sqrt(np.maximum(shares, _LEAST_SHARE))
         step = -root @ (root.T @ slope)
         # A difference over many sds gives no slope to stop by.
@@ -110,22 +143,11 @@ def _with_best_scales(nest: Nest, noise: np.ndarray) -> Nest:
         if -slope @ step < _EXACT and is_final:
             break
         step /= max(1, np.abs(step).max() / _LONGEST)
-        best = value, gradients, surrogate
-        # Lengthen the step while that pays, or else shorten it until it does.
-        for sizes in ((1, 2, 4), (1 / 3, 1 / 10)):
-            for size in sizes if best[0] == value else ():
-                trial = surrogate.moved(size * step)
-                found = _marginal(energy, trial, noise)
-                is_better = found[0] < best[0]
-                best = (*found, trial) if is_better else best
-                may_go_on = size >= 1 and -slope @ step > 4 and 2 * size * np.abs(step).max() <= _LONGEST
-                if not may_go_on if is_better else size >= 1:
-                    break
-        gain, (value, gradients, surrogate) = value - best[0], best
-        history = [*history, value]
-        if gain < _EXACT and is_final:
+        before, here = here.value, _along(energy, here, step, -slope @ step > 4, noise)
+        history = [*history, here.value]
+        if before - here.value < _EXACT and is_final:
             break
-    return Nest(energy, surrogate, np.linalg.cholesky(root @ root.T), [*history, value])
+    return Nest(energy, here.surrogate, np.linalg.cholesky(root @ root.T), [*history, here.value]), holds
 
 
 def _settled(
@@ -142,19 +164,16 @@ def _settled(
         if (surrogate := measure(energy, pattern, loc + offsets, unit)) is None:
             break
         step = surrogate.given.mean - loc
-        parts, slopes = energy.at(loc + _SIZES[:, None] * step, lambda found: (found.parts, found.gradient))
-        along, still_to_gain = total(parts), np.sum(surrogate.whitened(slopes[_SIZES == 1]) ** 2) / 2
+        along = energy.values(loc + _SIZES[:, None] * step)
         # The mean is off the mode by less than a typical draw is. A step that is worse than that is no guide.
-        is_no_guide = not along[_SIZES == 1][0] < along.min() + len(loc) / 2 + 1
-        # While the rest has far to go, the scales would run off just to drag it there.
-        if is_no_guide or _FAR * len(loc) < still_to_gain < (along[0] - along.min()) / _FAR:
+        if not along[_SIZES == 1][0] < along.min() + len(loc) / 2 + 1:
             if not along.argmin():
                 offsets /= 4
             loc = loc + _SIZES[along.argmin()] * step
             continue
-        nest = _with_best_scales(Nest(energy, surrogate, scale_root, history), noise)
+        nest, holds = _with_best_scales(Nest(energy, surrogate, scale_root, history), noise)
         later, scale_root, history = nest.surrogate, nest.root, nest.history
-        gradients = later.whitened(_marginal(energy, later, noise)[1])
+        gradients = later.whitened(_marginal(energy, later, noise).gradients)
         loc, offsets = later.given.mean, later.offsets(noise)
         unit = unit.copy()
         unit[pattern.rest] = later.unit / np.sqrt(np.abs(later.precision.diagonal()))
@@ -163,7 +182,7 @@ def _settled(
         if follows_units:
             energy, drift = energy.following(loc, loc + offsets)
         # Rounds may swing to and fro, so they end on the way down once they bring no new best.
-        is_exact = np.sqrt(np.mean((gradients - noise) ** 2)) < _EXACT
+        is_exact = holds and np.sqrt(np.mean((gradients - noise) ** 2)) < _EXACT
         has_ended = best - slack < history[-1] < last + slack or is_exact
         # Values in other units are not comparable.
         last, best = history[-1], min(history[-1], best if drift < _EXACT / 2 else np.inf)

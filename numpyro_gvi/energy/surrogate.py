@@ -80,6 +80,23 @@ class Surrogate:
             terms.append(term._replace(slope=slope * root * scaling, hessian=scaled, tilt=tilt))
         return replace(self, scales=self.scales + offset, terms=terms)
 
+    def recentred(self, gradient: np.ndarray) -> Self:
+        """After Newton's step on the rest, from the energy's ``gradient`` at their mean."""
+        (first, *others), factor, slope = (
+            self.terms,
+            self.given.factor,
+            gradient[self.pattern.rest] * self.unit,
+        )
+        # Each term takes its share, which then moves with the scales as that term does.
+        step = factor.colour(factor.whiten(slope[:, None]))[:, 0]
+        shares = [term.hessian.tocsr() @ step for term in others]
+        pairs = zip((first, *others), (slope - sum(shares), *shares), strict=True)
+        return replace(self, terms=[term._replace(slope=term.slope + share) for term, share in pairs])
+
+    def gain(self, gradient: np.ndarray) -> float:
+        """By how much that step should lower the energy."""
+        return float(np.sum(self.whitened(gradient[None]) ** 2) / 2)
+
     @cached_property
     def precision(self) -> Any:
         data, rows, columns = (

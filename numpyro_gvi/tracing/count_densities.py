@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from numpyro_gvi.foundation.numerics import stirling_remainder, stored
+from numpyro_gvi.foundation.numerics import stirling_remainder, stirling_slope, stored
 
 # Beyond this, a log-probability goes straight on in its logit, as the probability would soon underflow.
 _STRAIGHT = 40.0
@@ -21,6 +21,11 @@ _STRAIGHT = 40.0
 
 def _floats(*parts: Any) -> list[Array]:
     return [jnp.asarray(part, float) for part in parts]
+
+
+def _tangent(value: Array, slopes: tuple[Array, ...], tangents: tuple[Any, ...]) -> Array:
+    moved = (own * way for own, way in zip(slopes, tangents, strict=True) if type(way) is not SymbolicZero)
+    return sum(moved, jnp.zeros_like(value))
 
 
 def _root_factorial(count: Array) -> Array:
@@ -64,24 +69,33 @@ def _fall(hits: Array, misses: Array, odds: Array) -> Array:
 def _fall_jvp(primals: tuple[Array, Array, Array], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     (hits, misses, odds), value = primals, _fall(*primals)
     slopes = (*_log_ratios(*primals), (hits / jnp.where(hits > 0, odds, 1.0) - misses) / (1 + odds))
-    moved = (own * way for own, way in zip(slopes, tangents, strict=True) if type(way) is not SymbolicZero)
-    return value, sum(moved, jnp.zeros_like(value))
-
-
-def _log_peak(hits: Array, misses: Array, factor: Any = 1.0) -> Array:
-    found = jnp.log(_root_factorial(hits + misses) / _root_factorial(misses) * factor / _root_factorial(hits))
-    return jnp.where((hits < 0) | (misses < 0), -jnp.inf, found)
+    return value, _tangent(value, slopes, tangents)
 
 
 def log_binomial(hits: Any, misses: Any, odds: Any) -> Array:
     hits, misses, odds = _floats(hits, misses, odds)
-    return _log_peak(hits, misses) + _fall(hits, misses, odds)
+    peak = jnp.log(_root_factorial(hits + misses) / _root_factorial(misses) / _root_factorial(hits))
+    return jnp.where((hits < 0) | (misses < 0), -jnp.inf, peak) + _fall(hits, misses, odds)
+
+
+@jax.custom_jvp
+def _peak(hits: Array, misses: Array) -> Array:
+    trials = hits + misses
+    rest = jnp.sqrt(misses / trials) * jnp.exp(-stirling_remainder(misses)) / _root_factorial(hits)
+    return jnp.where(hits < 0, -jnp.inf, jnp.log(rest) + stirling_remainder(trials))
+
+
+@partial(_peak.defjvp, symbolic_zeros=True)
+def _peak_jvp(primals: tuple[Array, Array], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    (hits, misses), value = primals, _peak(*primals)
+    shared, some = stirling_slope(hits + misses) - 0.5 / (hits + misses), jnp.where(hits > 0, hits, 1.0)
+    slopes = shared - stirling_slope(some) - 0.5 / some, shared - stirling_slope(misses) + 0.5 / misses
+    return value, _tangent(value, slopes, tangents)
 
 
 def negative_binomial_peak(hits: Any, misses: Any) -> Array:
     """`log_negative_binomial` at the odds ``hits / misses``."""
-    hits, misses = _floats(hits, misses)
-    return _log_peak(hits, misses, misses / (hits + misses))
+    return _peak(*_floats(hits, misses))
 
 
 def log_negative_binomial(hits: Any, misses: Any, odds: Any) -> Array:

@@ -59,3 +59,17 @@ def test_the_scales_wait_for_effects_that_are_far_from_their_rows():
     mean, size = rates.mean(), 0.21 / rates.var()
     found = scales_of(model, np.round(5e6 * rates), np.r_[0, 8, np.zeros(GROUPS)])
     np.testing.assert_allclose(found, [np.log(mean / (1 - mean)), np.log(size)], atol=0.1)
+
+
+def test_a_bounded_location_is_followed_along_its_curved_ridge():
+    def model(y):
+        exponent, tau = (
+            numpyro.sample("exponent", dist.Uniform(0, 3)),
+            numpyro.sample("tau", dist.HalfNormal()),
+        )
+        effects = numpyro.sample("effects", dist.Normal().expand([GROUPS]))
+        numpyro.sample("y", dist.Normal(exponent + tau * effects, 0.002), obs=y)
+
+    y = 0.4 + 0.05 * SIZES
+    found = scales_of(model, y, np.r_[0, 0, y - 1.5])
+    np.testing.assert_allclose(found, [np.log(y.mean() / (3 - y.mean())), np.log(y.std())], atol=0.05)
