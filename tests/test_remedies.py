@@ -318,3 +318,23 @@ def test_chains_that_cannot_cross_between_modes():
     is_sound(crossed, t=0)
     # The ripples are far finer than the prior, so they leave its spread as it is.
     np.testing.assert_allclose(crossed.sample(KEY, 4000)["t"].std(0), 1, atol=0.07)
+
+
+def test_chains_allow_for_a_rounded_loss_or_ask_for_more_digits():
+    def uptime(trials, successes):
+        rate = numpyro.sample("rate", dist.Beta(5e5, 5).expand([len(successes)]))
+        numpyro.sample("successes", dist.Binomial(trials, rate), obs=successes)
+
+    def with_failures(trials):
+        failures = np.random.default_rng(0).poisson(trials * 1e-5, 40)
+        posterior = GVI(uptime).fit(KEY, trials, trials - failures, progress_bar=False)
+        found = 1 - np.asarray(posterior.sample(KEY, 4000)["rate"], float)
+        return posterior, (found * (trials + 5e5) - failures - 5) / np.sqrt(failures + 5)
+
+    with pytest.warns(findings.ChainsDisagree, match="enable_x64"):
+        with_failures(2 * 10**9)
+    for trials, is_wide in ((3 * 10**8, False), (2 * 10**9, True)):
+        with jax.enable_x64(is_wide):
+            posterior, errors = with_failures(trials)
+        assert not posterior.notes
+        assert np.abs(errors.mean(0)).max() < 0.25 and np.abs(errors.std(0) - 1).max() < 0.15

@@ -59,6 +59,7 @@ class Contest:
                 self._leader = min(self._leader, self._begun(frame), key=_price_of_a_draw)
             else:
                 self._too_dear.append(frame)
+        self._too_dear += waiting
 
     def adapted(self, budget: float, bar: tqdm) -> Sampler:
         """The leader, once it has little to learn or the ``budget`` is spent."""

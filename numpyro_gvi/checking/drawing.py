@@ -75,7 +75,8 @@ def draw(contest: Contest, budget: float, progress_bar: bool = False) -> Drawn:
                 is_early, least = tries < _RETRIES, min(drawn.effective.values())
                 is_rough = moves.diverging.mean() > _DIVERGING / (2 if is_early else 1)
                 is_slow = is_early and len(moves.diverging) > 64 and least < _SLOW * moves.diverging.size
-                if (is_rough or is_slow) and tries < _RETRIES + _LAST_TRIES and contest.spent < budget / 3:
+                may_retry = tries < _RETRIES + _LAST_TRIES and not sampler.is_stopped_by_rounding
+                if (is_rough or is_slow) and may_retry and contest.spent < budget / 3:
                     sampler.lengthen(2 if is_slow else 1, is_rough)
                     sampler.tune(_LAST_WINDOW)
                     break
@@ -107,9 +108,10 @@ def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator
                 points, stride = points[1::2], 2 * stride
             bar.update()
         effective, taken = _effective_sizes(layout, np.stack(points)), stacked(moves)
-        yield Drawn(_as_chains(np.stack(points), taken, stride, effective), effective), taken
+        faults = list(_faults(effective, taken, sampler.is_stopped_by_rounding))
+        yield Drawn(_as_chains(np.stack(points), taken, stride, faults), effective), taken
         least, spent = min(effective.values()), sampler.calls * price
-        is_stuck = least < 2 * _BATCHES and sampler.calls > _HOPELESS
+        is_stuck = least < 2 * _BATCHES and (sampler.calls > _HOPELESS or sampler.is_stopped_by_rounding)
         # How many times as long the chains must run: to the next goal, or until they cannot afford it.
         goals = np.minimum(_WANTED, 0.6 * most * energy.lanes)
         growth = np.max(np.minimum(goals / max(least, 1), _COSTS / spent))
@@ -119,7 +121,7 @@ def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator
         wanted = int(len(moves) * np.clip(1.1 * growth, 1.2, 2 if least < _WANTED[1] else 8))
 
 
-def _as_chains(points: np.ndarray, moves: Move, stride: int, effective: dict[str, float]) -> Chains:
+def _as_chains(points: np.ndarray, moves: Move, stride: int, faults: list[Finding]) -> Chains:
     statistics = {
         k: getattr(moves, k)[stride - 1 :: stride].T for k in ("acceptance_rate", "n_steps", "step_size")
     }
@@ -127,10 +129,17 @@ def _as_chains(points: np.ndarray, moves: Move, stride: int, effective: dict[str
     statistics["diverging"] = (
         moves.diverging[: len(points) * stride].reshape(len(points), stride, -1).any(1).T
     )
-    return Chains("HMC", points.swapaxes(0, 1), statistics, list(_faults(effective, moves)))
+    return Chains("HMC", points.swapaxes(0, 1), statistics, faults)
 
 
-def _faults(effective: dict[str, float], moves: Move) -> Iterator[Finding]:
+def _faults(effective: dict[str, float], moves: Move, is_rounded: bool) -> Iterator[Finding]:
+    if is_rounded and (slow := [name for name, size in effective.items() if size < LEAST_EFFECTIVE]):
+        yield ChainsDisagree(
+            f"The chains cannot move in {listed(slow)}, as the loss changes erratically between values that "
+            "are very close. Call numpyro.enable_x64() first, if the floats are too coarse for so narrow a "
+            "posterior. If the model has steps in a latent, as from a comparison, make them smooth."
+        )
+        return
     remedy = (
         "Check that the data or proper priors determine them, or reparameterise them. If they can be "
         "swapped, as labels or a network's units can, read only what no swap changes, such as predictions."

@@ -6,9 +6,11 @@ two steps give an independent draw in any number of coordinates. Only the energy
 kernels, which would compile it again, are not used.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.special
 
 from numpyro_gvi.checking.framing import Frame
 from numpyro_gvi.energy.energy import Energy, total
@@ -17,6 +19,12 @@ from numpyro_gvi.energy.programs import stretched
 # A quarter of a period forgets where it began.
 _QUARTER = np.pi / 2
 _MOST_STEPS = 128
+# Steps below this may be short only because the energy is rounded. It is then probed at this spacing.
+_SHORT = 0.1
+# Rounding excuses no lower rate of acceptance.
+_LEAST_RATE = 0.25
+# In size, of standard Normal numbers.
+_MEDIAN_FOURTH_DIFFERENCE = 0.6745 * np.sqrt(70)
 # A move diverges if its energy rises by more than this, as in Stan.
 _DIVERGENT = 1000
 # A point that keeps less of the rows is outside the fit's basin: a robust loss is nearly flat there.
@@ -108,6 +116,8 @@ class Sampler:
         self.energy, self.frame, self.random, size = energy, frame, random, energy.layout.size
         self.metric = Whitening(np.zeros(size), np.ones(size), np.zeros(0, int), np.eye(0))
         self.step, self.path, self.acceptance = 0.7, _QUARTER, 0.85
+        #: The `ceiling` of the acceptance rate, once short steps have called for it.
+        self.most = 1.0
         #: Whether the last adaptation found little to learn.
         self.has_adapted = False
         #: The calls of the energy so far.
@@ -184,13 +194,32 @@ class Sampler:
         rise = total(parts) - np.median(self.energy.values(self.here.point))
         return bool(np.any((kept < min(_BASIN, self.here.kept.min())) & (rise < -np.log(odds))))
 
+    @cached_property
+    @np.errstate(all="ignore")
+    def ceiling(self) -> float:
+        """The acceptance rate that the energy's rounding would leave even to exact paths."""
+        ways = self.random.standard_normal(self._standard.shape)
+
+        def jitter(spacing: float) -> float:
+            energies = [self._spot(self._standard + place * spacing * ways).energy for place in range(5)]
+            return np.median(np.abs(np.diff(energies, 4, 0))) / _MEDIAN_FOURTH_DIFFERENCE
+
+        # At a quarter of the spacing, a kink's share falls eightfold, and a curve's far more.
+        is_rounded = jitter(_SHORT) < 4 * jitter(_SHORT / 4)
+        return float(np.fmax(scipy.special.erfc(jitter(4 * _SHORT) / 2), _LEAST_RATE)) if is_rounded else 1.0
+
+    @property
+    def is_stopped_by_rounding(self) -> bool:
+        return self.most < self.acceptance and self.step < _SHORT**2
+
     def tune(self, count: int) -> tuple[Spot, Move]:
         """Take moves while the step size adapts. The arrays have the moves first, and then the chains."""
         spots, moves, steps = [], [], []
         for place in range(count):
             moves.append(self.move())
             spots.append(self.here)
-            error = moves[-1].acceptance_rate.mean() - self.acceptance
+            self.most = self.ceiling if self.step < _SHORT else self.most
+            error = moves[-1].acceptance_rate.mean() / self.most - self.acceptance
             self.step = min(self.step * np.exp(error * (2 if place < 4 or error < -0.5 else 1)), _QUARTER)
             steps.append(self.step)
         self.step = float(np.exp(np.mean(np.log(steps[count // 2 :]))))
@@ -232,7 +261,7 @@ class Sampler:
         is_alike = (
             max(shift[watched].max(), shift.mean()) < 1 and max(change[watched].max(), change.mean()) < 0.4
         )
-        self.has_adapted = bool(is_alike and is_sound.all() and growth < 1.6)
+        self.has_adapted = bool(is_alike and is_sound.all() and growth < 1.6) or self.is_stopped_by_rounding
 
 
 def _memory(standard: np.ndarray) -> np.ndarray:

@@ -149,12 +149,15 @@ def _sets(layout: Layout, rest: np.ndarray, read: np.ndarray, alone: int) -> np.
     return own == np.unique(own[read])[:, None]
 
 
-def _are_locations(shifted: np.ndarray, cross: np.ndarray) -> np.ndarray:
-    """Which scales change the gradient as shifts of whole sites do, like the m of ``m * exp(effects)``."""
+def _are_locations(shifted: np.ndarray, cross: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    """Which scales change the gradient as shifts of whole sites do, like the m of ``m * exp(effects)``.
+
+    Those must leave less than is ``otherwise`` left, as a stretch of nearly equal effects is nearly a shift.
+    """
     if not np.isfinite(shifted).all() or len(cross) < 2 * shifted.shape[1]:
         return np.zeros(cross.shape[1], bool)
     left = cross - shifted @ np.linalg.lstsq(shifted, cross)[0]
-    return np.sum(left**2, 0) < _SHIFT_LEAVES * np.sum(cross**2, 0)
+    return np.sum(left**2, 0) < np.minimum(_SHIFT_LEAVES * np.sum(cross**2, 0), np.sum(otherwise**2, 0))
 
 
 def _effect_of_scales(
@@ -193,13 +196,15 @@ def _effect_of_scales(
     powers, unpowered = powers - along @ stretches, cross - design @ stretches
     explained = size * powers**2 / (np.sum(unpowered**2, 0) + 1e-30)
     powers *= (np.abs(powers) > NO_POWER) & (explained > _POWER_EXPLAINS)
-    gradient, first, _ = found[0]
+    gradient, first, stretched = found[0]
     by_power = np.outer(gradient, powers)
     is_beyond_a_power = np.sum((first - by_power) ** 2, 0) > _EXPLAINED * np.sum(first**2, 0)
     # A tilt follows a shift exactly, however far. A power or a stretch that mimics one soon goes astray.
     if np.any(is_beyond_a_power & ((powers != 0) | stretches.any(0))):
         shifted = expansion(points[0], scales[:0], _sets(layout, rest, read, FEW_REALS))[1].T
-        is_scale = ~(is_beyond_a_power & _are_locations(shifted, first))
+        is_scale = ~(
+            is_beyond_a_power & _are_locations(shifted, first, first - by_power - stretched @ stretches)
+        )
         powers, stretches = powers * is_scale, stretches * is_scale
     return powers, members.T @ stretches, means[1] - np.outer(means[0], powers) - means[2] @ stretches
 

@@ -73,3 +73,14 @@ def test_a_bounded_location_is_followed_along_its_curved_ridge():
     y = 0.4 + 0.05 * SIZES
     found = scales_of(model, y, np.r_[0, 0, y - 1.5])
     np.testing.assert_allclose(found, [np.log(y.mean() / (3 - y.mean())), np.log(y.std())], atol=0.05)
+
+
+def test_the_scale_of_nearly_equal_effects_is_no_location():
+    def model(y):
+        mean, tau = numpyro.sample("mean", dist.Normal(0, 10)), numpyro.sample("tau", dist.HalfNormal(5))
+        effects = numpyro.sample("effects", dist.Normal().expand([GROUPS]))
+        numpyro.sample("y", dist.Normal(mean + tau * effects, 1e-4), obs=y)
+
+    y = 1e-3 * SIZES
+    found = scales_of(model, y, np.r_[0.5, 0, y - 0.5])
+    np.testing.assert_allclose(found, np.log(y.var(ddof=1) - 1e-8) / 2, atol=0.05)
