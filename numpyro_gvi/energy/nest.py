@@ -13,6 +13,8 @@ _DRAWS = 32
 _SIZES = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4])
 # In unconstrained space: the longest step of a scale, its widest sd, and the widest difference taken in it.
 _LONGEST, _WIDEST, _WIDEST_DIFFERENCE = 3.0, 1.5, 0.3
+# The share by which a recentring may miss the gain that it promised.
+_BORNE_OUT = 0.1
 # In sds: a wider difference is taken again.
 _COARSE = 4.0
 # The least share of its own curvature that a scale keeps when the others follow it.
@@ -86,6 +88,20 @@ def _marginal(energy: Energy, surrogate: Surrogate, noise: np.ndarray) -> _Margi
     return _Marginal(surrogate, float(value), gradients, value - surrogate.gain(gradients.mean(0)))
 
 
+def _recentred(energy: Energy, found: _Marginal, noise: np.ndarray) -> _Marginal:
+    return _marginal(energy, found.surrogate.recentred(found.gradients.mean(0)), noise)
+
+
+def _levels(energy: Energy, spots: list[_Marginal], noise: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The values as if recentred, if a trial bears that out; and whether they were nearly so already."""
+    values, hoped = np.array([(own.value, own.if_recentred) for own in spots]).T
+    most, place = np.max(values - hoped), np.argmax(values - hoped)
+    is_borne_out = _EXACT < most < np.inf and (
+        abs(_recentred(energy, spots[place], noise).value - hoped[place]) < _BORNE_OUT * most
+    )
+    return hoped if is_borne_out else values, bool(most < 1)
+
+
 def _along(energy: Energy, here: _Marginal, step: np.ndarray, may_grow: bool, noise: np.ndarray) -> _Marginal:
     """The scales' step is lengthened while that pays, or else shortened until it does."""
 
@@ -93,7 +109,7 @@ def _along(energy: Energy, here: _Marginal, step: np.ndarray, may_grow: bool, no
         found = _marginal(energy, here.surrogate.moved(size * step), noise)
         for _ in range(_RECENTRINGS):
             if found.if_recentred < best.value <= found.value:
-                found = _marginal(energy, found.surrogate.recentred(found.gradients.mean(0)), noise)
+                found = _recentred(energy, found, noise)
         return found if found.value < best.value else best
 
     if (best := tried(1, here)) is here:
@@ -105,10 +121,10 @@ def _along(energy: Energy, here: _Marginal, step: np.ndarray, may_grow: bool, no
     return best
 
 
-def _derivatives(here: _Marginal, ahead: list[_Marginal], behind: list[_Marginal], widths: Any) -> list[Any]:
+def _derivatives(levels: np.ndarray, ahead: list[_Marginal], behind: list[_Marginal], widths: Any) -> Any:
     """The slope, each scale's sd given the others, and the Hessian in those sds."""
     # The values give the slope and each scale's own curvature. The draws' gradients are noisier.
-    up, down = (np.array([own.if_recentred for own in side]) - here.if_recentred for side in (ahead, behind))
+    up, down = np.split(levels[1:] - levels[0], 2)
     sds = np.maximum(np.abs(up + down) / widths**2, _WIDEST**-2) ** -0.5
     # Along the moves of the whole mean, an error in the rest's place has no effect of first order.
     changes, moves = (
@@ -117,7 +133,7 @@ def _derivatives(here: _Marginal, ahead: list[_Marginal], behind: list[_Marginal
         for read in (lambda own: own.gradients.mean(0), lambda own: own.surrogate.given.mean)
     )
     links = np.clip((changes @ moves.T + moves @ changes.T) / 2, -1, 1)
-    return [(up - down) / (2 * widths), sds, np.where(np.eye(len(sds)), 1, links)]
+    return (up - down) / (2 * widths), sds, np.where(np.eye(len(sds)), 1, links)
 
 
 def _with_best_scales(nest: Nest, noise: np.ndarray) -> tuple[Nest, bool]:
@@ -130,8 +146,8 @@ def _with_best_scales(nest: Nest, noise: np.ndarray) -> tuple[Nest, bool]:
             [_marginal(energy, here.surrogate.moved(way), noise) for way in np.diag(side * widths)]
             for side in (1, -1)
         )
-        holds = all(own.value - own.if_recentred < 1 for own in ahead + behind)
-        slope, sds, hessian = _derivatives(here, ahead, behind, widths)
+        levels, holds = _levels(energy, [here, *ahead, *behind], noise)
+        slope, sds, hessian = _derivatives(levels, ahead, behind, widths)
         if not np.isfinite(slope).all() or not np.isfinite(hessian).all():
             root = root / 4
             continue
@@ -158,8 +174,8 @@ def _settled(
     noise = _noise(energy, len(pattern.rest))
     offsets = np.zeros((len(noise), len(loc)))
     offsets[:, pattern.rest] = noise * np.minimum(unit, 1)[pattern.rest] / 2
-    nest, scale_root, history = None, 0.2 * np.eye(len(pattern.scales)), list[float]()
-    last, best, slack = np.inf, np.inf, 1 + len(loc) / 1000
+    kept, scale_root, history = None, 0.2 * np.eye(len(pattern.scales)), list[float]()
+    last, best, slack, drift = np.inf, np.inf, 1 + len(loc) / 1000, 0.0
     for _ in range(_ROUNDS):
         if (surrogate := measure(energy, pattern, loc + offsets, unit)) is None:
             break
@@ -178,7 +194,8 @@ def _settled(
         unit = unit.copy()
         unit[pattern.rest] = later.unit / np.sqrt(np.abs(later.precision.diagonal()))
         unit[pattern.scales] = np.minimum(np.linalg.norm(scale_root, axis=1), 0.2)
-        drift = 0.0
+        if kept is None or history[-1] < best + slack or drift >= _EXACT / 2:
+            kept, steepness = nest, np.mean(gradients * noise)
         if follows_units:
             energy, drift = energy.following(loc, loc + offsets)
         # Rounds may swing to and fro, so they end on the way down once they bring no new best.
@@ -188,9 +205,7 @@ def _settled(
         last, best = history[-1], min(history[-1], best if drift < _EXACT / 2 else np.inf)
         if has_ended and drift < _EXACT / 2:
             break
-    if nest is None or not abs(np.log(np.mean(gradients * noise))) < np.log(_MISLED):
-        return None
-    return nest._replace(energy=energy)
+    return kept._replace(energy=energy) if kept and abs(np.log(steepness)) < np.log(_MISLED) else None
 
 
 @np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
