@@ -149,6 +149,14 @@ def _sets(layout: Layout, rest: np.ndarray, read: np.ndarray, alone: int) -> np.
     return own == np.unique(own[read])[:, None]
 
 
+def _stretchable(energy: Energy, term: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """A loss stretches only what the model multiplies, unless a sum over discrete latents hides that."""
+    layout = energy.layout
+    is_any = layout.discrete or energy.sites[term.argmax()] in layout.latents
+    names = (name for name, own in layout.latents.items() if is_any or own.is_multiplied)
+    return np.isin(rest, layout.indices(names))
+
+
 def _are_locations(shifted: np.ndarray, cross: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
     """Which scales change the gradient as shifts of whole sites do, like the m of ``m * exp(effects)``.
 
@@ -166,7 +174,7 @@ def _effect_of_scales(
     """A term's powers, its stretches and its tilt."""
     (scales, rest), layout = pattern[:2], energy.layout
     read, unit, found = reach(energy, term, rest)[0], units[rest], []
-    members = _sets(layout, rest, read, _STRETCHED_ALONE)
+    members = _sets(layout, rest, read & _stretchable(energy, term, rest), _STRETCHED_ALONE)
 
     def expansion(point: np.ndarray, moved: np.ndarray, ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rest's gradient, and its slopes in the ``moved`` scales and along ``ways`` of the rest."""

@@ -9,7 +9,15 @@ import jax
 from numpyro_gvi.foundation.jaxprs import body_of, opened
 
 _EXPONENTIALS = {"exp", "exp2", "pow", "logistic"}
-_PRODUCTS = {"mul", "div", "dot_general", "triangular_solve", "custom_linear_solve", "conv_general_dilated"}
+_PRODUCTS = {
+    "mul",
+    "div",
+    "dot_general",
+    "bcoo_dot_general",
+    "triangular_solve",
+    "custom_linear_solve",
+    "conv_general_dilated",
+}
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "cumsum", "reduce_sum", "fft", "select_n", "convert_element_type"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "copy", "tile", "pad", "concatenate"),

@@ -84,3 +84,20 @@ def test_the_scale_of_nearly_equal_effects_is_no_location():
     y = 1e-3 * SIZES
     found = scales_of(model, y, np.r_[0.5, 0, y - 0.5])
     np.testing.assert_allclose(found, np.log(y.var(ddof=1) - 1e-8) / 2, atol=0.05)
+
+
+@pytest.mark.slow
+def test_effects_far_smaller_than_their_prior_give_the_same_fit_in_any_unit():
+    def model(y):
+        tau, sigma = (numpyro.sample(name, dist.HalfNormal(5)) for name in ("tau", "sigma"))
+        effects = numpyro.sample("effects", dist.Normal().expand([GROUPS]))
+        numpyro.sample(
+            "y", dist.Normal(numpyro.sample("mean", dist.Normal(0, 10)) + tau * effects, sigma), obs=y
+        )
+
+    y = 5 + SIZES + 0.3 * np.random.default_rng(1).normal(size=(5, GROUPS))
+    usual, tiny = (
+        GVI(model).fit(KEY, y * unit).summary(["tau", "sigma", "mean"]) / unit for unit in (0.1, 1e-8)
+    )
+    np.testing.assert_allclose((tiny["mean"] - usual["mean"]) / usual["sd"], 0, atol=0.2)
+    np.testing.assert_allclose(tiny["sd"], usual["sd"], rtol=0.15)
