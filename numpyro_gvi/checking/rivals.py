@@ -25,6 +25,33 @@ def _has_ridge(result: Result, point: np.ndarray, fit: np.ndarray) -> bool:
     return bool(energies.max() > energies[0] + AT_REST)
 
 
+def _rival(
+    result: Result, rise: float, where: int, there: np.ndarray, here: np.ndarray, remedy: str
+) -> Finding:
+    how = f"better ({-rise:.1f} lower)" if rise < -_MARGIN else f"nearly as good ({max(rise, 0):.1f} higher)"
+    return RivalMinimum(
+        f"Another minimum is {how}: there {result.own.labels[where]} is {there[where]:.3g}, not "
+        f"{here[where]:.3g}, on its unconstrained scale. The posterior describes only one of the two. "
+        + remedy
+    )
+
+
+def _of_the_scales(result: Result, draws: np.ndarray) -> Iterator[Finding]:
+    """A scale may have one mode where its prior holds it, and another where the data do."""
+    if not (nest := result.nest) or not nest.rival or nest.rival.free_energy > nest.free_energy + _MARGIN:
+        return
+    scales, (here, there) = (
+        nest.surrogate.pattern.scales,
+        (own.surrogate.given.mean for own in (nest, nest.rival)),
+    )
+    where = scales[np.argmax(np.abs(there - here)[scales])]
+    if not draws[:, where].min() < there[where] < draws[:, where].max():
+        rise = nest.rival.free_energy - nest.free_energy
+        yield _rival(
+            result, rise, where, there, here, "Give it a prior of the size that the data's unit calls for."
+        )
+
+
 def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[Finding]:
     """``draws`` are the guide's. With them, minima are sought even if the fit began without a search."""
     problem, start = result.problem, result.problem.request.start
@@ -32,6 +59,7 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     # The search holds a spread near its prior's, where a contaminated prior has minima that are no rivals.
     if outlying_names(problem.request.model):
         return
+    yield from () if draws is None else _of_the_scales(result, draws)
     if (
         start is None
         and draws is not None
@@ -73,11 +101,6 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     rival = next((k for k in ranked if _has_ridge(result, minima[k], places[gaps[k].argmin()])), None)
     if rival is None:
         return
-    where = np.argmax(np.abs(minima[rival] - minima[nearest]) / np.linalg.norm(root, axis=1))
-    rise = scores[rival] - scores[nearest]
-    how = f"better ({-rise:.1f} lower)" if rise < -_MARGIN else f"nearly as good ({max(rise, 0):.1f} higher)"
-    yield RivalMinimum(
-        f"Another minimum is {how}: there {result.own.labels[where]} is {minima[rival, where]:.3g}, not "
-        f"{minima[nearest, where]:.3g}, on its unconstrained scale. The posterior describes only one of the "
-        "two. Rule one out with the priors, or fit both with the guide AutoMixture."
-    )
+    where = int(np.argmax(np.abs(minima[rival] - minima[nearest]) / np.linalg.norm(root, axis=1)))
+    remedy = "Rule one out with the priors, or fit both with the guide AutoMixture."
+    yield _rival(result, scores[rival] - scores[nearest], where, minima[rival], minima[nearest], remedy)

@@ -5,9 +5,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
-from numpyro_gvi import GVI
+from numpyro_gvi import GVI, findings
 from numpyro_gvi.energy.nest import nest_about
 from tests.models import KEY
 
@@ -101,3 +101,42 @@ def test_effects_far_smaller_than_their_prior_give_the_same_fit_in_any_unit():
     )
     np.testing.assert_allclose((tiny["mean"] - usual["mean"]) / usual["sd"], 0, atol=0.2)
     np.testing.assert_allclose(tiny["sd"], usual["sd"], rtol=0.15)
+
+
+def _in_dollars(y, centred, width=1.0):
+    tau = numpyro.sample("tau", dist.HalfCauchy(width))
+    effects = numpyro.sample("effects", dist.Normal(0, tau if centred else 1).expand([len(y)]))
+    mean = numpyro.sample("mean", dist.Normal(0, 1e6)) + (effects if centred else tau * effects)
+    numpyro.sample("y", dist.Normal(mean[:, None], numpyro.sample("sigma", dist.HalfCauchy(1))), obs=y)
+
+
+@pytest.mark.parametrize(("groups", "centred"), [(40, False), (40, True), (400, True)])
+def test_a_scale_leaves_its_priors_mode_for_effects_that_are_far_larger(groups, centred):
+    random = np.random.default_rng(0)
+    y = 3e5 + 5e4 * random.normal(size=(groups, 1)) + 2e4 * random.normal(size=(groups, 10))
+    posterior, noise = GVI(_in_dollars).fit(KEY, y, centred), y.var(1, ddof=1).mean()
+    found = posterior.summary(["tau", "sigma"])
+    assert not posterior.notes
+    assert np.all(abs(found["mean"] - np.sqrt([y.mean(1).var(ddof=1) - noise / 10, noise])) < found["sd"] / 2)
+
+
+@pytest.mark.slow
+def test_two_modes_of_a_scale_get_a_note_whose_remedy_works():
+    rows = np.random.default_rng(0).normal(size=(GROUPS, 10))
+    rows, spread = rows - rows.mean(1, keepdims=True), (SIZES - SIZES.mean()) / SIZES.std()
+    logs = np.linspace(-6, 20, 521)
+
+    def mass_above(y):
+        """By quadrature over both scales."""
+        noise = y.var(1, ddof=1).mean() * np.exp(np.linspace(-0.3, 0.4, 71))[:, None]
+        between = np.exp(2 * logs) + noise / 10
+        within = 9 * GROUPS * np.log(noise) + 10 * y.var(1).sum() / noise
+        energy = within + (GROUPS - 1) * np.log(between) + GROUPS * y.mean(1).var() / between
+        mass = special.softmax(-energy / 2 - np.log(np.cosh(logs))).sum(0)
+        return mass[logs > 7].sum()
+
+    size = optimize.brentq(lambda size: mass_above(1e6 * (rows + size * spread[:, None])) - 0.5, 0.3, 1)
+    y = 1e6 * (rows + size * spread[:, None])
+    with pytest.warns(findings.RivalMinimum, match="tau.*prior of the size"):
+        GVI(_in_dollars).fit(KEY, y, False)
+    assert not GVI(_in_dollars).fit(KEY, y, False, 1e6).notes
