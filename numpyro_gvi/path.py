@@ -15,6 +15,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import Interrupted, OutliersFeedBack
 from numpyro_gvi.fitting.by_curvature import by_curvature
 from numpyro_gvi.fitting.checkpoint import holds_steps
+from numpyro_gvi.fitting.far_minima import far_start
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature
 from numpyro_gvi.fitting.landscape import MOST_FOR_NEWTON
 from numpyro_gvi.fitting.optimise import optimise
@@ -48,6 +49,8 @@ def solve(problem: Problem) -> Result:
         # A large model's rough start has no width.
         if result is None and isinstance(reached, Placement) and begun.stepper.layout.size > MOST_FOR_NEWTON:
             begun, reached = begin(begun.changed(init_state=None))
+    if result is None and (start := far_start(begun)):
+        begun, reached = begin(begun.changed(start=start), is_searched=True)
     result = result or optimise(begun, as_state(begun.stepper, reached, begun.request.rng_key))
     return result.adding(*assess(result))
 

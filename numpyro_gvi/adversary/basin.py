@@ -9,7 +9,7 @@ import numpy as np
 from numpyro_gvi.checking.stages import gaussian_near
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.nest import Nest, even_noise
-from numpyro_gvi.fitting.by_curvature import Settled, as_gaussian, settled
+from numpyro_gvi.fitting.gaussian_fit import Settled, as_gaussian, settled
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT
 from numpyro_gvi.result.finished import Result
 

@@ -35,7 +35,7 @@ from numpyro_gvi.findings import (
     Unreliable,
     Unsettled,
 )
-from numpyro_gvi.fitting.by_curvature import best_gaussian
+from numpyro_gvi.fitting.gaussian_fit import best_gaussian
 from numpyro_gvi.fitting.second_stage import nested_problem
 from numpyro_gvi.foundation.keys import host_random
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_parts

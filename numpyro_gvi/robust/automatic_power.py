@@ -11,7 +11,7 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding, PowerInDoubt
-from numpyro_gvi.fitting.by_curvature import Settled, settled
+from numpyro_gvi.fitting.gaussian_fit import Settled, settled
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.result.choices import PowerCurve

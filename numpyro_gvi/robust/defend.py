@@ -7,8 +7,8 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding, VaguePrior
-from numpyro_gvi.fitting.by_curvature import Settled
 from numpyro_gvi.fitting.dispersal import component_count
+from numpyro_gvi.fitting.gaussian_fit import Settled
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature, to_search
 from numpyro_gvi.fitting.landscape import robust_sites
 from numpyro_gvi.fitting.leverage import FOREIGN

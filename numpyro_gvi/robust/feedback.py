@@ -13,9 +13,9 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding, OutliersFeedBack
-from numpyro_gvi.fitting.by_curvature import Settled
+from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode
 from numpyro_gvi.problem.binding import Problem
-from numpyro_gvi.robust.screening import Screened, outliers_at, plain_fit, screened
+from numpyro_gvi.robust.screening import Screened, outliers_at, screened
 from numpyro_gvi.robust.stand_ins import Mending, Omitting, row_scores, until_the_next
 from numpyro_gvi.robust.surprise import Rows, Surprises, surprises_at
 from numpyro_gvi.tracing.contamination import sound as as_written
@@ -62,7 +62,7 @@ def _without_their_readers(first: Screened, mended: Energy, felt: Rows) -> Settl
     }
     fit = first.fit
     for _ in range(_MOST_ROUNDS):
-        fit = plain_fit(mended.log_loss(weights), fit.loc, fit.root) or fit
+        fit = from_its_mode(mended.log_loss(weights), fit.loc, fit.root) or fit
         leverages = Surprises(mended, list(weights), fit).leverages
         decisive = {
             name: (own > 0) & (leverages[name] > max(_DECISIVE, 4 * np.median(leverages[name])))

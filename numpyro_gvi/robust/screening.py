@@ -10,8 +10,8 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding
-from numpyro_gvi.fitting.by_curvature import Settled, settled
-from numpyro_gvi.fitting.newton import Surface, at_rest, minimise, trusted_basis
+from numpyro_gvi.fitting.far_minima import past_flat_ground
+from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode
 from numpyro_gvi.robust.drift import Drift
 from numpyro_gvi.robust.surprise import (
     ALONE,
@@ -72,24 +72,6 @@ def _convicted(chances: np.ndarray) -> np.ndarray:
     return sure | (chances < sure.sum() / max(np.sum(~np.isnan(chances)), 1) / 2)
 
 
-def plain_fit(plain: Energy, loc: np.ndarray, root: np.ndarray) -> Settled | None:
-    """A Gaussian that begins far from some rows widens the noise for good, so the mode is found first."""
-    if plain.layout.is_hierarchical or root.ndim == 1:
-        return settled(plain, loc, root)
-
-    surface = Surface(
-        lambda point, basis, _, caution: plain.newtons(point, basis.T, caution),
-        lambda points, _: plain.at(points, lambda found: found.parts),
-        plain.steering,
-        plain.block,
-    )
-    start: Any = loc.astype(plain.dtype), {}, root.astype(plain.dtype)
-    mode = minimise(surface, at_rest(*start))
-    return settled(plain, np.asarray(mode.point), np.asarray(trusted_basis(surface, mode))) or settled(
-        plain, loc, root
-    )
-
-
 def _judged(energy: Energy, predictive: Rows, at_centre: Rows, convicted: Rows) -> tuple[Rows, Rows]:
     """The outliers, and the rows' weights."""
     outliers, weights = _outliers(energy, predictive, convicted), {}
@@ -131,7 +113,7 @@ def _iterated(
     found, earlier = None, [weights]
     for _ in range(_MOST_ROUNDS):
         plain = energy.log_loss(earlier[-1])
-        if (fit := plain_fit(plain, *start) or (by_steps and by_steps(plain))) is None:
+        if (fit := from_its_mode(plain, *start) or (by_steps and by_steps(plain))) is None:
             break
         surprises, start = Surprises(energy, list(weights), fit), (fit.loc, fit.root)
         found = Screened(surprises, *_judged(energy, surprises.predictive, surprises.at_centre, convicted))
@@ -188,7 +170,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
             break
         mild, untried = {k: mild[k] | new[k] for k in new}, {k: untried[k] & ~new[k] for k in new}
         weights = {name: np.where(mild[name], 1.0, own) for name, own in found.weights.items()}
-        reached = plain_fit(energy.log_loss(weights), wider.loc, wider.root)
+        reached = from_its_mode(energy.log_loss(weights), wider.loc, wider.root)
         if reached is None or (reached.nest is None) != (fit.nest is None):
             break
         wider, rows = reached, energy.at(reached.loc[None]).rows
@@ -228,7 +210,7 @@ def convicted_by_the_rest(
     """
     found = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
     rest = {k: 1.0 - (rows | suspects.get(k, False)) for k, rows in _outliers(energy, found, {}).items()}
-    if root is not None and (fit := plain_fit(energy.log_loss(rest), loc, root)):
+    if root is not None and (fit := from_its_mode(energy.log_loss(rest), loc, root)):
         found = Surprises(energy, sites, fit).predictive
     return {k: _convicted(np.where(own, chances(energy, k, found[k]), np.nan)) for k, own in suspects.items()}
 
@@ -246,7 +228,13 @@ def screened(
 
     ``by_steps`` fits an energy where curvature cannot. ``unusual`` marks rows whose covariates lie far out.
     """
-    first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
-    weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
-    found = _iterated(energy, weights, (loc, root), convicted, by_steps)
+
+    def begun_at(loc: np.ndarray, root: np.ndarray) -> Screened | None:
+        first = {name: own[0] for name, own in surprises_at(energy, sites, loc[None]).items()}
+        weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
+        return _iterated(energy, weights, (loc, root), convicted, by_steps)
+
+    found = begun_at(loc, root)
+    if found and found.fit.history and (best := past_flat_ground(found.fit)[0]) is not found.fit:
+        found = begun_at(best.loc, best.root) or found
     return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted, unusual or {})

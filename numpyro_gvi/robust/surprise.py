@@ -10,7 +10,7 @@ import scipy.special
 from numpyro_gvi.checking.framing import Frame, GaussianFrame, LocalFrame
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.energy.nest import even_noise
-from numpyro_gvi.fitting.by_curvature import Settled
+from numpyro_gvi.fitting.gaussian_fit import Settled
 
 #: By site, an array with an entry for each row.
 Rows = dict[str, np.ndarray]

@@ -1,0 +1,167 @@
+"""Minima far out along a coordinate that only its prior holds.
+
+Near a fit the data may say nothing of a latent: a rate so high that its curve has died away, or the
+coefficient of a tiny covariate under a Cauchy prior. The fit is then a true minimum, and passes any check
+that stays near it, though one far off may have all the mass. So the energy is read along such coordinates.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.fitting.dispersal import component_count
+from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode, settled
+from numpyro_gvi.fitting.search import Start
+from numpyro_gvi.problem.binding import Problem
+from numpyro_gvi.tracing.layout import SMALL_SITE
+
+# A coordinate is held by a prior that gives this share of its precision.
+_HELD = 0.3
+# All rays cost no more than this in rows and coordinates, if each can still have the fewest points.
+_BUDGET, _FEWEST_POINTS, _MOST_POINTS, _FEWEST_RAYS = 1e7, 48, 1024, 4
+# How far a ray goes: in sds on the real line, and in logs or logits elsewhere.
+_FURTHEST_SDS, _FURTHEST_LOG = 1e10, 24.0
+# A rate shows only if its amplitude is not 0. So the other held coordinates are also moved, by so many sds.
+_ASIDE = (0.3, -0.3, 0.01, -0.01)
+# In nats: a fall along a ray that is worth a new fit. So many of those are made, in each of so many rounds.
+_DIP, _TRIES, _ROUNDS = 2.0, 2, 4
+# In sds: a fit that ends nearer has come back.
+_APART = 3.0
+
+
+def _held(fit: Settled) -> np.ndarray:
+    """The coordinates worth a ray, those of small sites first. A large site's need heavy tails."""
+    energy, layout, sd = fit.energy, fit.energy.layout, fit.sd
+    names = sorted(
+        (k for k, own in layout.latents.items() if not own.parents), key=lambda k: layout.latents[k].size
+    )
+    points = fit.loc + np.array([[-1], [1], [1e3]]) * sd
+    behind, ahead, far = energy.gradients(points, np.isin(energy.sites, names)) * sd
+    effects = [name for name in layout.effects if layout.latents[name].is_multiplied]
+    few = layout.indices(k for k in names if layout.latents[k].size <= SMALL_SITE and k not in effects)
+    own, share = layout.indices(names), (ahead - behind) / 2
+    return own[(share[own] > _HELD) & (np.isin(own, few) | (np.abs(far[own]) < share[own] / 10))]
+
+
+def _ridges(fit: Settled, held: np.ndarray) -> np.ndarray:
+    """For each, the way along which the other coordinates make up for it, to first order."""
+    axes = 1.0 * (held[:, None] == np.arange(len(fit.loc)))
+    if fit.nest:
+        ways = fit.nest.surrogate.offsets(fit.nest.surrogate.whitened(axes))
+    else:
+        # The Gaussian's own covariance is too rough to follow for thousands of sds.
+        hessian = np.nan_to_num(fit.energy.expansion(fit.loc, fit.root.T).products @ fit.root)
+        ways = (fit.root @ np.linalg.lstsq(hessian, (axes @ fit.root).T)[0]).T
+    return ways / np.sum(ways * axes, 1, keepdims=True)
+
+
+def _rays(fit: Settled, held: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """A coordinate, an origin and a way, the likeliest to pay first."""
+    places = np.arange(len(fit.loc))
+    for place, ridge in zip(held, _ridges(fit, held), strict=True):
+        yield from (
+            (place, fit.loc, way) for way in (1.0 * (places == place), ridge) if np.isfinite(way).all()
+        )
+    for aside in _ASIDE if 1 < len(held) <= SMALL_SITE else ():
+        for place in held:
+            yield (
+                place,
+                fit.loc + aside * fit.sd * np.isin(places, held) * (places != place),
+                1.0 * (places == place),
+            )
+
+
+def _stops(fit: Settled, place: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Distances along a ray, and the log of the width that a minimum may have at each."""
+    if place not in fit.energy.layout.indices(
+        k for k, own in fit.energy.layout.latents.items() if own.is_linear
+    ):
+        logs = np.linspace(0, _FURTHEST_LOG, min(count, 2 * _FEWEST_POINTS))
+        return logs, 0 * logs
+    near = max(count // 4, count - 2 * _FEWEST_POINTS)
+    sds = np.r_[np.linspace(0, 4, near, endpoint=False), np.geomspace(4, _FURTHEST_SDS, count - near)]
+    return fit.sd[place] * sds, np.log(np.hypot(sds, 1))
+
+
+def _dips(fit: Settled) -> list[tuple[int, np.ndarray]]:
+    """For each coordinate that has any, the lowest point that lies beyond a rise; the lowest first."""
+    energy, found = fit.energy, dict[int, tuple[float, np.ndarray]]()
+    if not len(held := _held(fit)):
+        return []
+    # At their mean, a hierarchy's effects would favour any scale that fits them more closely.
+    spreads = np.zeros((1, len(fit.loc)))
+    if fit.nest:
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], len(fit.nest.surrogate.unit))
+        spreads = fit.nest.surrogate.offsets(np.stack([signs, -signs])) * ~np.isin(
+            np.arange(len(fit.loc)), held
+        )
+    affordable = _BUDGET / energy.price / len(spreads)
+    most = max(_FEWEST_RAYS, int(affordable / _FEWEST_POINTS))
+    rays = list(_rays(fit, held[:most]))[:most]
+    count = int(np.clip(affordable / len(rays), _FEWEST_POINTS, _MOST_POINTS)) // 2
+    for place, origin, way in rays:
+        distances, log_widths = _stops(fit, place, count)
+        for side in (way, -way):
+            points = origin + distances[:, None] * side
+            values = np.mean([energy.values(points + spread) for spread in spreads], 0) - log_widths
+            # Far out, rounding alone makes dips.
+            is_dip = values < np.maximum.accumulate(values) - _DIP - 1e-3 * np.abs(values - values[0])
+            values = np.where(is_dip, values, np.inf)
+            if values.min() < found.get(place, (np.inf,))[0]:
+                found[place] = values.min(), points[values.argmin()]
+    return [(place, found[place][1]) for place in sorted(found, key=lambda place: found[place][0])]
+
+
+def _can_roam(energy: Energy) -> bool:
+    """A solver may never end at wild values, and a robust loss is flat there."""
+    return energy.model.has_forward_mode and not energy.objective.redescends(energy.layout)
+
+
+@np.errstate(all="ignore")  # Rays lead to where the energy is not finite.
+def past_flat_ground(fit: Settled, nests: bool | None = None) -> list[Settled]:
+    """The fit of most mass, and then the next best if another was found."""
+    fits = [fit]
+    for _ in range(_ROUNDS if _can_roam(fit.energy) else 0):
+        best = fits[0]
+        for place, point in _dips(best)[:_TRIES]:
+            other = from_its_mode(best.energy, point, best.root / 10, nests)
+            if other and abs(other.loc[place] - best.loc[place]) > _APART * min(
+                best.sd[place], other.sd[place]
+            ):
+                fits = sorted([*fits, other], key=lambda own: own.free_energy)[:2]
+            if fits[0] is not best:
+                break
+        if fits[0] is best:
+            break
+    return fits
+
+
+def as_start(best: Settled, *others: Settled) -> Start:
+    """In place of the search's, which missed a minimum. Rivals are judged only in a full covariance."""
+    fits = [best, *others][: best.root.ndim]
+    minima, scores = np.stack([own.loc for own in fits]), np.array([own.free_energy for own in fits])
+    parts: list[Any] = [part.astype(best.energy.dtype) for part in (best.loc, best.root, minima, scores)]
+    return Start(*parts)
+
+
+def far_start(problem: Problem) -> Start | None:
+    """For a fit by small steps, a better start than the search's, if there is one."""
+    request, program, objective = problem.request, problem.stepper.program, problem.objective
+    start, is_fresh = request.start, request.init_state is None and not request.init_params
+    if not (start and is_fresh and request.until_settled and start.root.ndim == 2 and problem.is_whole):
+        return None
+    has_densities = all(loss.needs_density for loss in objective.losses(program.layout).values())
+    if not has_densities or program.model.has_variables or component_count(program):
+        return None
+    energy = Energy.of(program.model, objective, problem.data, {})
+    loc, root = (np.asarray(part, float) for part in start[:2])
+    if not _can_roam(energy) or not np.isfinite(root).all():
+        return None
+    by_laplace = energy.values(loc[None])[0] - np.log(np.sqrt(2 * np.pi) * root.diagonal()).sum()
+    first = Settled(energy, loc, root, [by_laplace * energy.inputs.strength])
+    if not (fit := settled(energy, loc, root) if program.layout.is_hierarchical else first):
+        return None
+    fits = past_flat_ground(fit)
+    return None if fits[0] is fit else as_start(*fits)
