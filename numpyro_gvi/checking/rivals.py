@@ -8,8 +8,9 @@ import scipy
 from numpyro_gvi.checking.check import guide_draws
 from numpyro_gvi.findings import Finding, RivalMinimum
 from numpyro_gvi.fitting.candidates import APART, AT_REST, MOST_FOR_MANY_STARTS
+from numpyro_gvi.fitting.gaussian_fit import Settled, as_gaussian
 from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
-from numpyro_gvi.fitting.search import find_start
+from numpyro_gvi.fitting.search import Rival, find_start
 from numpyro_gvi.guides.default import DefaultGuide
 from numpyro_gvi.problem.thinning import thinned
 from numpyro_gvi.result.finished import Result
@@ -36,20 +37,24 @@ def _rival(
     )
 
 
-def _of_the_scales(result: Result, draws: np.ndarray) -> Iterator[Finding]:
-    """A scale may have one mode where its prior holds it, and another where the data do."""
-    if not (nest := result.nest) or not nest.rival or nest.rival.free_energy > nest.free_energy + _MARGIN:
+def _afar(result: Result, draws: np.ndarray) -> Iterator[Finding]:
+    """A latent may have one mode where its prior holds it, and another where the data do."""
+    start, nest, centre = result.problem.request.start, result.nest, np.median(draws, 0)
+    rival = start and start.rival
+    if not rival and nest and nest.rival:
+        other = Settled(nest.energy, *as_gaussian(nest.rival), [], nest.rival)
+        rival = Rival(other.loc, other.sd, other.free_energy - nest.free_energy)
+    if not rival or rival.rise > _MARGIN:
         return
-    scales, (here, there) = (
-        nest.surrogate.pattern.scales,
-        (own.surrogate.given.mean for own in (nest, nest.rival)),
-    )
-    where = scales[np.argmax(np.abs(there - here)[scales])]
-    if not draws[:, where].min() < there[where] < draws[:, where].max():
-        rise = nest.rival.free_energy - nest.free_energy
-        yield _rival(
-            result, rise, where, there, here, "Give it a prior of the size that the data's unit calls for."
-        )
+    # Effects follow their scale, so they are not what tells the two apart.
+    tops = result.own.layout.indices(k for k, own in result.own.layout.latents.items() if not own.parents)
+    where = tops[np.argmax(np.abs(rival.loc - centre)[tops] / np.minimum(rival.sd, draws.std(0))[tops])]
+    if (
+        np.mean(np.abs(draws[:, where] - rival.loc[where]) < 2 * rival.sd[where])
+        < scipy.special.expit(-rival.rise) / 3
+    ):
+        remedy = "Give it a prior of the size that the data's unit calls for."
+        yield _rival(result, rival.rise, where, rival.loc, centre, remedy)
 
 
 def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[Finding]:
@@ -59,7 +64,7 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     # The search holds a spread near its prior's, where a contaminated prior has minima that are no rivals.
     if outlying_names(problem.request.model):
         return
-    yield from () if draws is None else _of_the_scales(result, draws)
+    yield from () if draws is None else _afar(result, draws)
     if (
         start is None
         and draws is not None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numpyro_gvi.fitting.checkpoint import claim
-from numpyro_gvi.fitting.far_minima import as_start, past_flat_ground
+from numpyro_gvi.fitting.far_minima import noting, past_flat_ground
 from numpyro_gvi.fitting.gaussian_fit import settled
 from numpyro_gvi.fitting.initial_state import placement_of
 from numpyro_gvi.guides.default import gaussian_parts
@@ -27,7 +27,7 @@ def by_curvature(problem: Problem, reached: Reached) -> Result | None:
         return None
     # A fit that goes on from a state stays at its minimum.
     fits = past_flat_ground(found, request.rough) if request.init_state is None else [found]
-    problem = problem.changed(start=as_start(*fits)) if len(fits) > 1 else problem
+    problem = problem.changed(start=noting(request.start, found, *fits)) if len(fits) > 1 else problem
     energy, loc, root, history, nest = fits[0]
     placement = placement_of(energy, loc, root, start_log_sd(reached))
     if not follows:

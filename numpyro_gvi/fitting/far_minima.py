@@ -6,18 +6,17 @@ that stays near it, though one far off may have all the mass. So the energy is r
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.fitting.dispersal import component_count
 from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode, settled
-from numpyro_gvi.fitting.search import Start
+from numpyro_gvi.fitting.search import Rival, Start
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.tracing.layout import SMALL_SITE
 
-# A coordinate is held by a prior that gives this share of its precision.
+# A coordinate is held if, an sd away, its prior pulls with this share of the whole force.
 _HELD = 0.3
 # All rays cost no more than this in rows and coordinates, if each can still have the fewest points.
 _BUDGET, _FEWEST_POINTS, _MOST_POINTS, _FEWEST_RAYS = 1e7, 48, 1024, 4
@@ -38,11 +37,11 @@ def _held(fit: Settled) -> np.ndarray:
         (k for k, own in layout.latents.items() if not own.parents), key=lambda k: layout.latents[k].size
     )
     points = fit.loc + np.array([[-1], [1], [1e3]]) * sd
-    behind, ahead, far = energy.gradients(points, np.isin(energy.sites, names)) * sd
+    behind, ahead, far = np.abs(energy.gradients(points, np.isin(energy.sites, names))) * sd
     effects = [name for name in layout.effects if layout.latents[name].is_multiplied]
     few = layout.indices(k for k in names if layout.latents[k].size <= SMALL_SITE and k not in effects)
-    own, share = layout.indices(names), (ahead - behind) / 2
-    return own[(share[own] > _HELD) & (np.isin(own, few) | (np.abs(far[own]) < share[own] / 10))]
+    own, share = layout.indices(names), np.maximum(ahead, behind)
+    return own[(share[own] > _HELD) & (np.isin(own, few) | (far[own] < share[own] / 10))]
 
 
 def _ridges(fit: Settled, held: np.ndarray) -> np.ndarray:
@@ -138,16 +137,17 @@ def past_flat_ground(fit: Settled, nests: bool | None = None) -> list[Settled]:
     return fits
 
 
-def as_start(best: Settled, *others: Settled) -> Start:
-    """In place of the search's, which missed a minimum. Rivals are judged only in a full covariance."""
-    fits = [best, *others][: best.root.ndim]
-    minima, scores = np.stack([own.loc for own in fits]), np.array([own.free_energy for own in fits])
-    parts: list[Any] = [part.astype(best.energy.dtype) for part in (best.loc, best.root, minima, scores)]
-    return Start(*parts)
+def noting(start: Start | None, first: Settled, best: Settled, other: Settled | None = None) -> Start | None:
+    """The search's ``start``, which led to the ``first`` fit, with what `past_flat_ground` made of that."""
+    if best is not first:
+        loc, root = (part.astype(best.energy.dtype) for part in (best.loc, best.root))
+        start = Start(loc, root, loc[None], np.zeros(1))
+    rival = other and Rival(other.loc, other.sd, other.free_energy - best.free_energy)
+    return start and start._replace(rival=rival)
 
 
 def far_start(problem: Problem) -> Start | None:
-    """For a fit by small steps, a better start than the search's, if there is one."""
+    """For a fit by small steps, the start after a look far afield, if that found another minimum."""
     request, program, objective = problem.request, problem.stepper.program, problem.objective
     start, is_fresh = request.start, request.init_state is None and not request.init_params
     if not (start and is_fresh and request.until_settled and start.root.ndim == 2 and problem.is_whole):
@@ -164,4 +164,4 @@ def far_start(problem: Problem) -> Start | None:
     if not (fit := settled(energy, loc, root) if program.layout.is_hierarchical else first):
         return None
     fits = past_flat_ground(fit)
-    return None if fits[0] is fit else as_start(*fits)
+    return noting(start, fit, *fits) if len(fits) > 1 else None

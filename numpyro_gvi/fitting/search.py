@@ -73,6 +73,14 @@ class Survey(NamedTuple):
     plain: Any
 
 
+class Rival(NamedTuple):
+    """Another minimum, and minus the log of its mass against the fit's."""
+
+    loc: np.ndarray
+    sd: np.ndarray
+    rise: float
+
+
 class Start(NamedTuple):
     """The best minimum with its Laplace covariance, and all the minima that were polished."""
 
@@ -83,6 +91,8 @@ class Start(NamedTuple):
     #: Each minimum's Laplace approximation of the objective; infinite if it was rejected.
     scores: Any = None
     survey: Survey | None = None
+    #: One that lay beyond the search's reach, or that such a one has replaced.
+    rival: Rival | None = None
 
     @property
     def gaussian(self) -> Gaussian:
