@@ -205,8 +205,9 @@ class Sampler:
             return np.median(np.abs(np.diff(energies, 4, 0))) / _MEDIAN_FOURTH_DIFFERENCE
 
         # At a quarter of the spacing, a kink's share falls eightfold, and a curve's far more.
-        is_rounded = jitter(_SHORT) < 4 * jitter(_SHORT / 4)
-        return float(np.fmax(scipy.special.erfc(jitter(4 * _SHORT) / 2), _LEAST_RATE)) if is_rounded else 1.0
+        near, middle, far = (jitter(factor * _SHORT) for factor in (1 / 4, 1, 4))
+        sd = np.fmin(far, 4 * middle) if middle < 4 * near else 0.0
+        return float(max(scipy.special.erfc(sd / 2), _LEAST_RATE))
 
     @property
     def is_stopped_by_rounding(self) -> bool:

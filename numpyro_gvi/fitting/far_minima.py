@@ -17,7 +17,7 @@ from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.tracing.layout import SMALL_SITE
 
 # A coordinate is held if, an sd away, its prior pulls with this share of the whole force.
-_HELD = 0.3
+_HELD = 0.05
 # All rays cost no more than this in rows and coordinates, if each can still have the fewest points.
 _BUDGET, _FEWEST_POINTS, _MOST_POINTS, _FEWEST_RAYS = 1e7, 48, 1024, 4
 # How far a ray goes: in sds on the real line, and in logs or logits elsewhere.
@@ -31,22 +31,20 @@ _APART = 3.0
 
 
 def _held(fit: Settled) -> np.ndarray:
-    """The coordinates worth a ray, those of small sites first. A large site's need heavy tails."""
-    energy, layout, sd = fit.energy, fit.energy.layout, fit.sd
-    names = sorted(
-        (k for k, own in layout.latents.items() if not own.parents), key=lambda k: layout.latents[k].size
-    )
-    points = fit.loc + np.array([[-1], [1], [1e3]]) * sd
-    behind, ahead, far = np.abs(energy.gradients(points, np.isin(energy.sites, names))) * sd
-    effects = [name for name in layout.effects if layout.latents[name].is_multiplied]
-    few = layout.indices(k for k in names if layout.latents[k].size <= SMALL_SITE and k not in effects)
+    """The coordinates worth a ray, the most firmly held first. A large site's need heavy tails."""
+    energy, layout, latents = fit.energy, fit.energy.layout, fit.energy.layout.latents
+    names = sorted((k for k in latents if not latents[k].parents), key=lambda k: latents[k].size)
+    points = fit.loc + np.array([[-1], [1], [1e3]]) * fit.sd
+    behind, ahead, far = np.abs(energy.gradients(points, np.isin(energy.sites, names))) * fit.sd
+    effects = [name for name in layout.effects if latents[name].is_multiplied]
+    few = layout.indices(k for k in names if latents[k].size <= SMALL_SITE and k not in effects)
     own, share = layout.indices(names), np.maximum(ahead, behind)
-    return own[(share[own] > _HELD) & (np.isin(own, few) | (far[own] < share[own] / 10))]
+    own = own[(share[own] > _HELD) & (np.isin(own, few) | (far[own] < share[own] / 10))]
+    return own[np.argsort(-np.minimum(share[own], 0.5), stable=True)]
 
 
-def _ridges(fit: Settled, held: np.ndarray) -> np.ndarray:
-    """For each, the way along which the other coordinates make up for it, to first order."""
-    axes = 1.0 * (held[:, None] == np.arange(len(fit.loc)))
+def _ridges(fit: Settled, axes: np.ndarray) -> np.ndarray:
+    """For each axis, the way along which the other coordinates make up for it, to first order."""
     if fit.nest:
         ways = fit.nest.surrogate.offsets(fit.nest.surrogate.whitened(axes))
     else:
@@ -58,59 +56,59 @@ def _ridges(fit: Settled, held: np.ndarray) -> np.ndarray:
 
 def _rays(fit: Settled, held: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """A coordinate, an origin and a way, the likeliest to pay first."""
-    places = np.arange(len(fit.loc))
-    for place, ridge in zip(held, _ridges(fit, held), strict=True):
-        yield from (
-            (place, fit.loc, way) for way in (1.0 * (places == place), ridge) if np.isfinite(way).all()
-        )
+    axes = 1.0 * (held[:, None] == np.arange(len(fit.loc)))
+    for place, *ways in zip(held, axes, _ridges(fit, axes), strict=True):
+        yield from ((place, fit.loc, way) for way in ways if np.isfinite(way).all())
     for aside in _ASIDE if 1 < len(held) <= SMALL_SITE else ():
-        for place in held:
-            yield (
-                place,
-                fit.loc + aside * fit.sd * np.isin(places, held) * (places != place),
-                1.0 * (places == place),
-            )
+        for place, axis in zip(held, axes, strict=True):
+            yield place, fit.loc + aside * fit.sd * (axes.sum(0) - axis), axis
 
 
 def _stops(fit: Settled, place: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Distances along a ray, and the log of the width that a minimum may have at each."""
-    if place not in fit.energy.layout.indices(
-        k for k, own in fit.energy.layout.latents.items() if own.is_linear
-    ):
-        logs = np.linspace(0, _FURTHEST_LOG, min(count, 2 * _FEWEST_POINTS))
+    layout = fit.energy.layout
+    if place not in layout.indices(name for name, own in layout.latents.items() if own.is_linear):
+        logs = np.linspace(0, _FURTHEST_LOG, min(count, _FEWEST_POINTS))
         return logs, 0 * logs
-    near = max(count // 4, count - 2 * _FEWEST_POINTS)
+    near = max(count // 4, count - _FEWEST_POINTS)
     sds = np.r_[np.linspace(0, 4, near, endpoint=False), np.geomspace(4, _FURTHEST_SDS, count - near)]
     return fit.sd[place] * sds, np.log(np.hypot(sds, 1))
 
 
+def _ranked(values: np.ndarray) -> np.ndarray:
+    """Two scores for each stop, of which the least marks the lowest dip, and the sharpest."""
+    # Far out, rounding alone makes dips.
+    least = _DIP + 1e-3 * np.abs(values - values[0])
+    sides = np.pad(values, 2, constant_values=-np.inf)
+    falls = np.maximum.accumulate(values) - values, np.minimum(sides[:-4], sides[4:]) - values
+    return np.where(np.array(falls) > least, [values, -falls[1]], np.inf)
+
+
 def _dips(fit: Settled) -> list[tuple[int, np.ndarray]]:
-    """For each coordinate that has any, the lowest point that lies beyond a rise; the lowest first."""
-    energy, found = fit.energy, dict[int, tuple[float, np.ndarray]]()
-    if not len(held := _held(fit)):
+    """Coordinates, each with a point beyond a rise. A sharp dip may be high only for want of a refit."""
+    energy, held = fit.energy, _held(fit)
+    if not len(held):
         return []
     # At their mean, a hierarchy's effects would favour any scale that fits them more closely.
     spreads = np.zeros((1, len(fit.loc)))
     if fit.nest:
         signs = np.random.default_rng(0).choice([-1.0, 1.0], len(fit.nest.surrogate.unit))
-        spreads = fit.nest.surrogate.offsets(np.stack([signs, -signs])) * ~np.isin(
-            np.arange(len(fit.loc)), held
-        )
+        spreads = fit.nest.surrogate.offsets(np.stack([signs, -signs]))
+        spreads[:, held] = 0
     affordable = _BUDGET / energy.price / len(spreads)
     most = max(_FEWEST_RAYS, int(affordable / _FEWEST_POINTS))
-    rays = list(_rays(fit, held[:most]))[:most]
+    rays, found = list(_rays(fit, held[:most]))[:most], dict[tuple[int, int], tuple[float, np.ndarray]]()
     count = int(np.clip(affordable / len(rays), _FEWEST_POINTS, _MOST_POINTS)) // 2
     for place, origin, way in rays:
         distances, log_widths = _stops(fit, place, count)
-        for side in (way, -way):
-            points = origin + distances[:, None] * side
+        for points in (origin + distances[:, None] * side for side in (way, -way)):
             values = np.mean([energy.values(points + spread) for spread in spreads], 0) - log_widths
-            # Far out, rounding alone makes dips.
-            is_dip = values < np.maximum.accumulate(values) - _DIP - 1e-3 * np.abs(values - values[0])
-            values = np.where(is_dip, values, np.inf)
-            if values.min() < found.get(place, (np.inf,))[0]:
-                found[place] = values.min(), points[values.argmin()]
-    return [(place, found[place][1]) for place in sorted(found, key=lambda place: found[place][0])]
+            for kind, scores in enumerate(_ranked(values)):
+                if scores.min() < found.get((kind, place), (np.inf,))[0]:
+                    found[kind, place] = scores.min(), points[scores.argmin()]
+    order = sorted(found, key=lambda key: (key[0], found[key][0]))
+    lowest, sharpest = ([(key[1], found[key][1]) for key in order if key[0] == kind] for kind in (0, 1))
+    return lowest[:_TRIES] + sharpest[:1]
 
 
 def _can_roam(energy: Energy) -> bool:
@@ -124,11 +122,10 @@ def past_flat_ground(fit: Settled, nests: bool | None = None) -> list[Settled]:
     fits = [fit]
     for _ in range(_ROUNDS if _can_roam(fit.energy) else 0):
         best = fits[0]
-        for place, point in _dips(best)[:_TRIES]:
-            other = from_its_mode(best.energy, point, best.root / 10, nests)
-            if other and abs(other.loc[place] - best.loc[place]) > _APART * min(
-                best.sd[place], other.sd[place]
-            ):
+        for place, point in _dips(best):
+            if (other := from_its_mode(best.energy, point, best.root / 10, nests)) is None:
+                continue
+            if abs(other.loc - best.loc)[place] > _APART * np.minimum(best.sd, other.sd)[place]:
                 fits = sorted([*fits, other], key=lambda own: own.free_energy)[:2]
             if fits[0] is not best:
                 break

@@ -99,3 +99,24 @@ def test_a_far_minimum_of_like_mass_gets_a_note():
     slope = optimize.brentq(lambda slope: mass_afar(slope) - 0.5, 1e3, 1e4)
     with pytest.warns(findings.RivalMinimum, match=r"b\[0\]"):
         GVI(linear).fit(KEY, x, rest + slope * x[:, 0])
+
+
+@pytest.mark.slow
+def test_a_narrow_peak_is_found_anywhere_under_a_vague_prior():
+    def spectrum(lengths, y):
+        centre, width = (
+            numpyro.sample("centre", dist.Normal(0, 1000)),
+            numpyro.sample("width", dist.HalfNormal(10)),
+        )
+        observe(
+            numpyro.sample("top", dist.HalfNormal(10)) * jnp.exp(-(((lengths - centre) / width) ** 2) / 2), y
+        )
+
+    def curve(lengths, centre, width, top):
+        return top * np.exp(-(((lengths - centre) / width) ** 2) / 2)
+
+    lengths = np.linspace(400, 700, 300)
+    for truth in ([589, 4, 3], [486, 6, 2], [656, 5, 8]):
+        y = curve(lengths, *truth) + 0.3 * NOISE[0]
+        best = optimize.curve_fit(curve, lengths, y, truth)[0]
+        agrees(GVI(spectrum).fit(KEY, lengths, y), ["centre", "width", "top"], best)
