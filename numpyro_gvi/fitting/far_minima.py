@@ -11,7 +11,7 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.fitting.dispersal import component_count
-from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode, settled
+from numpyro_gvi.fitting.gaussian_fit import Settled, as_it_is, from_its_mode, settled
 from numpyro_gvi.fitting.search import Rival, Start
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.tracing.layout import SMALL_SITE
@@ -24,8 +24,10 @@ _BUDGET, _FEWEST_POINTS, _MOST_POINTS, _FEWEST_RAYS = 1e7, 48, 1024, 4
 _FURTHEST_SDS, _FURTHEST_LOG = 1e10, 24.0
 # A rate shows only if its amplitude is not 0. So the other held coordinates are also moved, by so many sds.
 _ASIDE = (0.3, -0.3, 0.01, -0.01)
-# In nats: a fall along a ray that is worth a new fit. So many of those are made, in each of so many rounds.
-_DIP, _TRIES, _ROUNDS = 2.0, 2, 4
+# In nats: a fall along a ray that is worth a new fit. So many of the lowest get one.
+_DIP, _TRIES = 2.0, 2
+#: From one minimum to a better one.
+MOST_MOVES = 4
 # In sds: a fit that ends nearer has come back.
 _APART = 3.0
 
@@ -116,20 +118,24 @@ def _can_roam(energy: Energy) -> bool:
     return energy.model.has_forward_mode and not energy.objective.redescends(energy.layout)
 
 
-@np.errstate(all="ignore")  # Rays lead to where the energy is not finite.
+def far_fits(fit: Settled, nests: bool | None = None) -> Iterator[Settled]:
+    """Other minima of the fit's energy, better or worse."""
+    with np.errstate(all="ignore"):  # Rays lead to where the energy is not finite.
+        dips = _dips(fit) if _can_roam(fit.energy) and (fit.nest or fit.root.ndim == 2) else []
+    for place, point in dips:
+        other = from_its_mode(fit.energy, point, fit.root / 10, nests)
+        if other and abs(other.loc - fit.loc)[place] > _APART * np.minimum(fit.sd, other.sd)[place]:
+            yield other
+
+
 def past_flat_ground(fit: Settled, nests: bool | None = None) -> list[Settled]:
     """The fit of most mass, and then the next best if another was found."""
     fits = [fit]
-    for _ in range(_ROUNDS if _can_roam(fit.energy) else 0):
-        best = fits[0]
-        for place, point in _dips(best):
-            if (other := from_its_mode(best.energy, point, best.root / 10, nests)) is None:
-                continue
-            if abs(other.loc - best.loc)[place] > _APART * np.minimum(best.sd, other.sd)[place]:
-                fits = sorted([*fits, other], key=lambda own: own.free_energy)[:2]
-            if fits[0] is not best:
+    for _ in range(MOST_MOVES):
+        for other in far_fits(fits[0], nests):
+            if (fits := sorted([*fits, other], key=lambda own: own.free_energy)[:2])[0] is other:
                 break
-        if fits[0] is best:
+        else:
             break
     return fits
 
@@ -156,9 +162,7 @@ def far_start(problem: Problem) -> Start | None:
     loc, root = (np.asarray(part, float) for part in start[:2])
     if not _can_roam(energy) or not np.isfinite(root).all():
         return None
-    by_laplace = energy.values(loc[None])[0] - np.log(np.sqrt(2 * np.pi) * root.diagonal()).sum()
-    first = Settled(energy, loc, root, [by_laplace * energy.inputs.strength])
-    if not (fit := settled(energy, loc, root) if program.layout.is_hierarchical else first):
+    if not (fit := (settled if program.layout.is_hierarchical else as_it_is)(energy, loc, root)):
         return None
     fits = past_flat_ground(fit)
     return noting(start, fit, *fits) if len(fits) > 1 else None

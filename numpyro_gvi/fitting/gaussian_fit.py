@@ -108,6 +108,12 @@ def best_gaussian(
     return None
 
 
+def as_it_is(energy: Energy, loc: np.ndarray, root: np.ndarray) -> Settled:
+    """A Gaussian that was found in another way, with its objective by Laplace's method."""
+    log_volume = Settled(energy, loc, root, []).log_volume + len(loc) * np.log(2 * np.pi) / 2
+    return Settled(energy, loc, root, [(energy.values(loc[None])[0] - log_volume) * energy.inputs.strength])
+
+
 def as_gaussian(nest: Nest) -> tuple[np.ndarray, np.ndarray]:
     surrogate, pattern = nest.surrogate, nest.surrogate.pattern
     loc, narrowing = surrogate.given.mean, np.minimum(1, _WIDEST_SCALE / np.linalg.norm(nest.root, axis=1))

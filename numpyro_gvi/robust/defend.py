@@ -8,7 +8,7 @@ import numpy as np
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding, VaguePrior
 from numpyro_gvi.fitting.dispersal import component_count
-from numpyro_gvi.fitting.gaussian_fit import Settled
+from numpyro_gvi.fitting.gaussian_fit import Settled, as_it_is
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature, to_search
 from numpyro_gvi.fitting.landscape import robust_sites
 from numpyro_gvi.fitting.leverage import FOREIGN
@@ -119,7 +119,7 @@ def _screened(pilot: _Pilot, sites: list[str], chooses: bool, solve: Solve) -> t
         first = pilot.problem.changed(objective=objective, init_state=None, checkpoint=None, rough=True)
         result = solve(first.changed(takes_steps=True, progress_bar=False))
         spread = None if result.ending is Ending.NOT_FINITE else Spread.of_guide(result.own)
-        return spread and Settled(plain, *spread, [])
+        return spread and as_it_is(plain, *spread)
 
     is_ours = layout.is_hierarchical and goes_by_curvature(pilot.problem)
     may_step = start and (chooses or is_ours)

@@ -10,7 +10,7 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding
-from numpyro_gvi.fitting.far_minima import past_flat_ground
+from numpyro_gvi.fitting.far_minima import MOST_MOVES, far_fits
 from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode
 from numpyro_gvi.robust.drift import Drift
 from numpyro_gvi.robust.surprise import (
@@ -189,6 +189,26 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
     return found
 
 
+def _with_faint_outliers(found: Screened) -> Settled:
+    """At Student's weights. They may be the very rows that a far minimum explains, as a peak's are."""
+    energy, weights = found.surprises.energy, {}
+    for name, own in found.surprises.at_centre.items():
+        weights[name] = (limit := most_by_chance(energy, name)) / np.fmax(own, limit)
+    return found.fit._replace(energy=energy.log_loss(weights))
+
+
+def _cost(found: Screened) -> float:
+    """The fit's free energy, with each row that it left out priced as one that is just an outlier."""
+    fit, energy = found.fit, found.surprises.energy
+    rows, cost = energy.at(fit.loc[None]).rows, fit.free_energy
+    for name, weights in fit.energy.objective.rules.batch_weights.items():
+        peaks = rows[name].log_densities[0] + found.surprises.at_centre[name]
+        cost += np.sum((1 - weights) * ~np.isnan(peaks)) * (
+            most_by_chance(energy, name) - np.nanmedian(peaks)
+        )
+    return cost
+
+
 def with_groups_back(energy: Energy, loc: np.ndarray, plain: np.ndarray, minima: np.ndarray) -> np.ndarray:
     """A robust start may leave a small group for a wide prior. The plain fit or the lowest minimum has it.
 
@@ -235,6 +255,11 @@ def screened(
         return _iterated(energy, weights, (loc, root), convicted, by_steps)
 
     found = begun_at(loc, root)
-    if found and found.fit.history and (best := past_flat_ground(found.fit)[0]) is not found.fit:
-        found = begun_at(best.loc, best.root) or found
-    return found and _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted, unusual or {})
+    if found is None:
+        return None
+    for _ in range(MOST_MOVES):
+        others = (begun_at(own.loc, own.root) for own in far_fits(_with_faint_outliers(found)))
+        if (better := next((own for own in others if own and _cost(own) < _cost(found) - 1), None)) is None:
+            break
+        found = better
+    return _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted, unusual or {})

@@ -102,7 +102,8 @@ def test_a_far_minimum_of_like_mass_gets_a_note():
 
 
 @pytest.mark.slow
-def test_a_narrow_peak_is_found_anywhere_under_a_vague_prior():
+@pytest.mark.parametrize("is_dirty", [False, True])
+def test_a_narrow_peak_is_found_anywhere_under_a_vague_prior(is_dirty):
     def spectrum(lengths, y):
         centre, width = (
             numpyro.sample("centre", dist.Normal(0, 1000)),
@@ -115,8 +116,9 @@ def test_a_narrow_peak_is_found_anywhere_under_a_vague_prior():
     def curve(lengths, centre, width, top):
         return top * np.exp(-(((lengths - centre) / width) ** 2) / 2)
 
-    lengths = np.linspace(400, 700, 300)
+    lengths, is_wrong = np.linspace(400, 700, 300), is_dirty & (np.arange(300) % 30 == 17)
+    gvi = GVI(spectrum, loss=BetaLoss("auto")) if is_dirty else GVI(spectrum)
     for truth in ([589, 4, 3], [486, 6, 2], [656, 5, 8]):
-        y = curve(lengths, *truth) + 0.3 * NOISE[0]
-        best = optimize.curve_fit(curve, lengths, y, truth)[0]
-        agrees(GVI(spectrum).fit(KEY, lengths, y), ["centre", "width", "top"], best)
+        y = curve(lengths, *truth) + 0.3 * NOISE[0] + 30 * is_wrong
+        best = optimize.curve_fit(curve, lengths[~is_wrong], y[~is_wrong], truth)[0]
+        agrees(gvi.fit(KEY, lengths, y), ["centre", "width", "top"], best)
