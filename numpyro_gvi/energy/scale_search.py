@@ -34,7 +34,7 @@ class Marginal(NamedTuple):
     if_recentred: float
 
 
-class Best(NamedTuple):
+class BestScales(NamedTuple):
     at: Marginal
     #: A root of the scales' covariance.
     root: np.ndarray
@@ -94,7 +94,7 @@ class ScaleSearch:
             best = longer
         return best
 
-    def best(self, surrogate: Surrogate, root: np.ndarray) -> Best:
+    def best(self, surrogate: Surrogate, root: np.ndarray) -> BestScales:
         """By Newton's method. ``root`` is a guess at the one that it gives."""
         here, history, holds = self.marginal(surrogate), [], True
         for _ in range(_STEPS if len(root) else 0):
@@ -119,7 +119,7 @@ class ScaleSearch:
             history.append(here.value)
             if before - here.value < EXACT and is_final:
                 break
-        return Best(here, np.linalg.cholesky(root @ root.T), [*history, here.value], holds)
+        return BestScales(here, np.linalg.cholesky(root @ root.T), [*history, here.value], holds)
 
     def lifts(self, surrogate: Surrogate, root: np.ndarray) -> np.ndarray:
         """How far above each scale lies a place where the data may hold it; 0 if there is none to seek.
