@@ -15,6 +15,7 @@ from numpyro_gvi.guides.default import DefaultGuide
 from numpyro_gvi.problem.thinning import thinned
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.tracing.contamination import outlying_names
+from numpyro_gvi.tracing.wide_prior import doubted_names
 
 # Another minimum is a rival if it has at least exp(-2) of the fit's mass.
 _MARGIN = 2
@@ -44,7 +45,8 @@ def _afar(result: Result, draws: np.ndarray) -> Iterator[Finding]:
     if not rival and nest and nest.rival:
         other = Settled(nest.energy, *as_gaussian(nest.rival), [], nest.rival)
         rival = Rival(other.loc, other.sd, other.free_energy - nest.free_energy)
-    if not rival or rival.rise > _MARGIN:
+    # Under TolerantKL such a pair is that of a prior in doubt, which has its own note.
+    if not rival or rival.rise > _MARGIN or doubted_names(result.own.program.model.fn):
         return
     # Effects follow their scale, so they are not what tells the two apart.
     tops = result.own.layout.indices(k for k, own in result.own.layout.latents.items() if not own.parents)
