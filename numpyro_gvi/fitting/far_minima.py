@@ -26,6 +26,8 @@ _FURTHEST_SDS, _FURTHEST_LOG = 1e10, 24.0
 _ASIDE = (0.3, -0.3, 0.01, -0.01)
 # In nats: a fall along a ray that is worth a new fit. So many of the lowest get one.
 _DIP, _TRIES = 2.0, 2
+# In nats: a mode with so much less mass gets no Gaussian, which on rough ground is slow to fail.
+_HOPELESS = 10.0
 #: From one minimum to a better one.
 MOST_MOVES = 4
 # In sds: a fit that ends nearer has come back.
@@ -123,7 +125,8 @@ def far_fits(fit: Settled, nests: bool | None = None) -> Iterator[Settled]:
     with np.errstate(all="ignore"):  # Rays lead to where the energy is not finite.
         dips = _dips(fit) if _can_roam(fit.energy) and (fit.nest or fit.root.ndim == 2) else []
     for place, point in dips:
-        other = from_its_mode(fit.energy, point, fit.root / 10, nests)
+        worst = fit.energy.values(fit.loc[None])[0] - fit.log_volume + _HOPELESS
+        other = from_its_mode(fit.energy, point, fit.root / 10, nests, worst)
         if other and abs(other.loc - fit.loc)[place] > _APART * np.minimum(fit.sd, other.sd)[place]:
             yield other
 

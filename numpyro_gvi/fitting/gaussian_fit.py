@@ -140,9 +140,12 @@ def settled(
 
 
 def from_its_mode(
-    energy: Energy, loc: np.ndarray, root: np.ndarray, nests: bool | None = None
+    energy: Energy, loc: np.ndarray, root: np.ndarray, nests: bool | None = None, worst: float = np.inf
 ) -> Settled | None:
-    """A Gaussian that begins far from some rows widens the noise for good, so the mode is found first."""
+    """A Gaussian that begins far from some rows widens the noise for good, so the mode is found first.
+
+    A mode is given up if its energy, less its log-volume, is above the ``worst``.
+    """
     if energy.layout.is_hierarchical or root.ndim == 1:
         return settled(energy, loc, root, nests=nests)
     surface = Surface(
@@ -153,5 +156,7 @@ def from_its_mode(
     )
     start: Any = loc.astype(energy.dtype), {}, root.astype(energy.dtype)
     mode = minimise(surface, at_rest(*start))
+    if mode.energy - mode.log_volume > worst:
+        return None
     found = settled(energy, np.asarray(mode.point), np.asarray(trusted_basis(surface, mode)), nests=nests)
     return found or settled(energy, loc, root, nests=nests)
