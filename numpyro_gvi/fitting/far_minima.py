@@ -83,6 +83,8 @@ def _ranked(values: np.ndarray) -> np.ndarray:
     """Two scores for each stop, of which the least marks the lowest dip, and the sharpest."""
     # Far out, rounding alone makes dips.
     least = _DIP + 1e-3 * np.abs(values - values[0])
+    # A ray may begin a little off its own minimum, and the fall to that is no dip.
+    least[: np.argmin(np.append(np.diff(values) < 0, False)) + 1] = np.inf
     sides = np.pad(values, 2, constant_values=-np.inf)
     falls = np.maximum.accumulate(values) - values, np.minimum(sides[:-4], sides[4:]) - values
     return np.where(np.array(falls) > least, [values, -falls[1]], np.inf)

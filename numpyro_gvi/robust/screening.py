@@ -4,6 +4,7 @@ A robust start says which rows to leave out first. Each is then judged by its pr
 row that nothing else can predict comes back.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -189,23 +190,22 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
     return found
 
 
-def _with_faint_outliers(found: Screened) -> Settled:
-    """At Student's weights. They may be the very rows that a far minimum explains, as a peak's are."""
+def _fits_afar(found: Screened) -> Iterator[Settled]:
+    """The outliers get Student's weights, as they may be the very rows that a far minimum explains."""
     energy, weights = found.surprises.energy, {}
     for name, own in found.surprises.at_centre.items():
         weights[name] = (limit := most_by_chance(energy, name)) / np.fmax(own, limit)
-    return found.fit._replace(energy=energy.log_loss(weights))
+    return far_fits(found.fit._replace(energy=energy.log_loss(weights)))
 
 
 def _cost(found: Screened) -> float:
-    """The fit's free energy, with each row that it left out priced as one that is just an outlier."""
+    """The fit's free energy, with the `_price` of each row that it left out."""
     fit, energy = found.fit, found.surprises.energy
     rows, cost = energy.at(fit.loc[None]).rows, fit.free_energy
     for name, weights in fit.energy.objective.rules.batch_weights.items():
         peaks = rows[name].log_densities[0] + found.surprises.at_centre[name]
-        cost += np.sum((1 - weights) * ~np.isnan(peaks)) * (
-            most_by_chance(energy, name) - np.nanmedian(peaks)
-        )
+        left_out = (1 - weights) * ~np.isnan(peaks)
+        cost += left_out.sum() * (_price(energy, name, left_out, np.False_) - np.nanmedian(peaks))
     return cost
 
 
@@ -258,7 +258,7 @@ def screened(
     if found is None:
         return None
     for _ in range(MOST_MOVES):
-        others = (begun_at(own.loc, own.root) for own in far_fits(_with_faint_outliers(found)))
+        others = (begun_at(own.loc, own.root) for own in _fits_afar(found))
         if (better := next((own for own in others if own and _cost(own) < _cost(found) - 1), None)) is None:
             break
         found = better
