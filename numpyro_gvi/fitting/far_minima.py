@@ -14,6 +14,7 @@ from numpyro_gvi.fitting.dispersal import component_count
 from numpyro_gvi.fitting.gaussian_fit import Settled, as_it_is, from_its_mode, settled
 from numpyro_gvi.fitting.search import Rival, Start
 from numpyro_gvi.problem.binding import Problem
+from numpyro_gvi.tracing.contamination import outlying_names
 from numpyro_gvi.tracing.layout import SMALL_SITE
 
 # A coordinate is held if, an sd away, its prior pulls with this share of the whole force.
@@ -38,6 +39,8 @@ def _held(fit: Settled) -> np.ndarray:
     """The coordinates worth a ray, the most firmly held first. A large site's need heavy tails."""
     energy, layout, latents = fit.energy, fit.energy.layout, fit.energy.layout.latents
     names = sorted((k for k in latents if not latents[k].parents), key=lambda k: latents[k].size)
+    # Where groups may be wild, a spread's two modes are weighed with those groups.
+    names = [k for k in names if k not in layout.bounded] if outlying_names(energy.model.fn) else names
     points = fit.loc + np.array([[-1], [1], [1e3]]) * fit.sd
     behind, ahead, far = np.abs(energy.gradients(points, np.isin(energy.sites, names))) * fit.sd
     effects = [name for name in layout.effects if latents[name].is_multiplied]
