@@ -15,7 +15,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import Interrupted, OutliersFeedBack
 from numpyro_gvi.fitting.by_curvature import by_curvature
 from numpyro_gvi.fitting.checkpoint import holds_steps
-from numpyro_gvi.fitting.far_minima import far_start
+from numpyro_gvi.fitting.far_start import far_start
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature
 from numpyro_gvi.fitting.landscape import MOST_FOR_NEWTON
 from numpyro_gvi.fitting.optimise import optimise
@@ -24,8 +24,8 @@ from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
 from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.objective import Objective
-from numpyro_gvi.problem.binding import Problem, bind
-from numpyro_gvi.problem.placement import Placement, as_state
+from numpyro_gvi.problem.binding import Problem, bind, with_all_rows
+from numpyro_gvi.problem.placement import Placement, Reached, as_state
 from numpyro_gvi.problem.request import Request
 from numpyro_gvi.problem.stepper import RESERVED, Tracker, tracker_of
 from numpyro_gvi.result.finished import Ending, Result, Solve
@@ -39,18 +39,25 @@ _INTERRUPTED = (
 )
 
 
+def _from_afar(problem: Problem, reached: Reached) -> tuple[Problem, Reached]:
+    start = far_start(problem)
+    return begin(problem.changed(start=start), is_searched=True) if start else (problem, reached)
+
+
 def solve(problem: Problem) -> Result:
     """One optimisation. Every fit, run and refit is a call of this."""
     begun, reached = begin(replace(problem, data=on_device(problem.data)))
-    result = None
+    result, is_robust = None, begun.objective.redescends(begun.stepper.layout)
+    if is_robust:
+        begun, reached = _from_afar(begun, reached)
     if goes_by_curvature(begun):
         result = None if holds_steps(begun) else by_curvature(begun, reached)
         begun = begun.changed(takes_steps=True)
         # A large model's rough start has no width.
         if result is None and isinstance(reached, Placement) and begun.stepper.layout.size > MOST_FOR_NEWTON:
             begun, reached = begin(begun.changed(init_state=None))
-    if result is None and (start := far_start(begun)):
-        begun, reached = begin(begun.changed(start=start), is_searched=True)
+    if result is None and not is_robust:
+        begun, reached = _from_afar(begun, reached)
     result = result or optimise(begun, as_state(begun.stepper, reached, begun.request.rng_key))
     return result.adding(*assess(result))
 
@@ -84,6 +91,9 @@ def fit(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
             "fit decides in Python when to stop, so it cannot run under jit or vmap. Use run there."
         )
     problem = bind(request.changed(objective=pilot_objective(asked)), args, kwargs, streams=True)
+    # A fit by curvature passes over the rows less often than the check of a fit to minibatches would.
+    if (whole := with_all_rows(problem)) and goes_by_curvature(whole):
+        problem = whole
     check_choices(asked, problem)
     problem = problem.changed(rough=may_be_rough(problem) and not calibrates(asked))
     answers: list[Result] = []

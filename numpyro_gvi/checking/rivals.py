@@ -8,9 +8,8 @@ import scipy
 from numpyro_gvi.checking.check import guide_draws
 from numpyro_gvi.findings import Finding, RivalMinimum
 from numpyro_gvi.fitting.candidates import APART, AT_REST, MOST_FOR_MANY_STARTS
-from numpyro_gvi.fitting.gaussian_fit import Settled, as_gaussian
 from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
-from numpyro_gvi.fitting.search import Rival, find_start
+from numpyro_gvi.fitting.search import find_start
 from numpyro_gvi.guides.default import DefaultGuide
 from numpyro_gvi.problem.thinning import thinned
 from numpyro_gvi.result.finished import Result
@@ -40,16 +39,13 @@ def _rival(
 
 def _afar(result: Result, draws: np.ndarray) -> Iterator[Finding]:
     """A latent may have one mode where its prior holds it, and another where the data do."""
-    start, nest, centre = result.problem.request.start, result.nest, np.median(draws, 0)
+    start, centre = result.problem.request.start, np.median(draws, 0)
     rival = start and start.rival
-    if not rival and nest and nest.rival:
-        other = Settled(nest.energy, *as_gaussian(nest.rival), [], nest.rival)
-        rival = Rival(other.loc, other.sd, other.free_energy - nest.free_energy)
     # Under TolerantKL such a pair is that of a prior in doubt, which has its own note.
     if not rival or rival.rise > _MARGIN or doubted_names(result.own.program.model.fn):
         return
     # Effects follow their scale, so they are not what tells the two apart.
-    tops = result.own.layout.indices(k for k, own in result.own.layout.latents.items() if not own.parents)
+    tops = result.own.layout.indices(result.own.layout.parentless)
     where = tops[np.argmax(np.abs(rival.loc - centre)[tops] / np.minimum(rival.sd, draws.std(0))[tops])]
     if (
         np.mean(np.abs(draws[:, where] - rival.loc[where]) < 2 * rival.sd[where])

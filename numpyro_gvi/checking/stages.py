@@ -35,19 +35,17 @@ from numpyro_gvi.findings import (
     Unreliable,
     Unsettled,
 )
-from numpyro_gvi.fitting.gaussian_fit import best_gaussian
+from numpyro_gvi.fitting.far_minima import past_flat_ground
+from numpyro_gvi.fitting.gaussian_fit import Settled, best_gaussian
 from numpyro_gvi.fitting.second_stage import nested_problem
 from numpyro_gvi.foundation.keys import host_random
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_parts
-from numpyro_gvi.problem.binding import Problem
+from numpyro_gvi.problem.binding import MOST_ROWS_UNASKED, Problem
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Ending, Result, Solve
 
 #: What a check can find, and so what a new check or a refinement replaces.
 CHECK_FINDINGS = (GuideMisfit, Unconfirmed, Plateau, Improper)
-# A check takes a thousand passes over all rows, or more. A subsampled model with more rows and
-# coordinates than this has asked for fewer.
-_MOST_ROWS_UNASKED = 10**6
 # The nested guide starts near its end, and its check judges it whether or not it has settled.
 _MOST_STEPS = 4096
 
@@ -60,7 +58,13 @@ def gaussian_near(result: Result) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _nest_of(result: Result) -> Nest | None:
-    return result.nest or nest_about(result.own.energy, *gaussian_near(result))
+    if result.nest:
+        return result.nest
+    nest = nest_about(result.own.energy, *gaussian_near(result))
+    # A fit that began without a search has not looked afar either.
+    if nest and result.problem.request.start is None:
+        return past_flat_ground(Settled.of(nest), True)[0].nest or nest
+    return nest
 
 
 def _frames_for(result: Result) -> Iterable[Frame]:
@@ -153,7 +157,7 @@ def why_no_optimum(result: Result) -> str | None:
     """Why a fit does not look at its exact optimum unasked."""
     stepper, reason = result.problem.stepper, why_unchecked(result)
     is_cut = stepper.layout.plates or stepper.program.model.plates
-    if reason is None and is_cut and result.own.layout.rows + stepper.layout.size > _MOST_ROWS_UNASKED:
+    if reason is None and is_cut and result.own.layout.rows + stepper.layout.size > MOST_ROWS_UNASKED:
         return "that takes many passes over all rows. Call posterior.check(key) to spend them"
     return reason
 
@@ -216,7 +220,9 @@ def may_be_rough(problem: Problem) -> bool:
     joint = frozen_at(problem.objective.divergence).joint()
     is_kl = joint is not None and joint[1].is_kl and not request.stock_loss
     has_densities = all(loss.needs_density for loss in problem.objective.losses(layout).values())
-    is_default = request.guide is None and request.optim is None and request.checks
+    is_default = (
+        type(problem.stepper.program.guide) is DefaultGuide and request.optim is None and request.checks
+    )
     return (
         is_default
         and is_kl

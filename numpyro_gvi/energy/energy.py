@@ -19,7 +19,7 @@ from numpyro_gvi.foundation.steering import ON_HOST, Steering, steering_for
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.tracing.arguments import Data
-from numpyro_gvi.tracing.model import BoundModel
+from numpyro_gvi.tracing.model import WORK_OF_A_ROW, BoundModel
 from numpyro_gvi.tracing.program import Params
 
 # One call holds about so many rows and coordinates over all its points. That outweighs the call's own cost.
@@ -27,9 +27,7 @@ _NUMBERS_IN_A_CALL = 2**16
 _FEWEST_LANES, _MOST_LANES = 8, 32
 # Beyond so many rows in a call, a CPU maps fresh memory each time, which doubles its cost.
 _MOST_ROWS_ON_A_CPU = 2**20
-# A regression takes about so many operations for each row.
-_WORK_OF_A_ROW = 30
-# With a robust loss in closed form and its gradient, it takes up to so many.
+# With a robust loss in closed form and its gradient, a regression takes up to so many operations a row.
 _WORK_OF_A_ROBUST_ROW = 300
 # A robust loss of counts sums over them, at about the cost of so many rows.
 _OF_A_SUM = 10
@@ -55,7 +53,7 @@ class Energy:
     lanes
         The points that it pays to evaluate together.
     cost
-        Of one point, in rows and coordinates, or in as many as would take as long as the model does.
+        Of one point. See `BoundModel.cost`.
     """
 
     def __init__(self, model: BoundModel, inputs: Numbers, steering: Steering) -> None:
@@ -67,7 +65,7 @@ class Energy:
             *inputs.objective.prior_factors,
         ]
         self.whole = np.ones(len(self.sites), self.dtype)
-        self.cost = max(self.layout.rows + self.layout.size, int(model.work / _WORK_OF_A_ROW))
+        self.cost = model.cost
         summed = inputs.objective.integrated_sites(self.layout)
         row_cost = _OF_A_SUM if any(self.layout.observed[name].is_discrete for name in summed) else 1
         self.lanes, self._calls = self._together(self.cost), 0
@@ -158,7 +156,7 @@ class Energy:
     @property
     def price(self) -> float:
         """The `effort`, with that of summing out discrete latents, which the model's own trace lacks."""
-        return max(self.effort, self._work / _WORK_OF_A_ROW) if self.layout.discrete else self.effort
+        return max(self.effort, self._work / WORK_OF_A_ROW) if self.layout.discrete else self.effort
 
     @cached_property
     def block(self) -> int:

@@ -11,8 +11,6 @@ from numpyro_gvi.energy.surrogate import Surrogate, measure
 
 _ROUNDS, _DRAWS = 16, 32
 _SIZES = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4])
-# One scale that is lifted may leave another vague.
-_MOST_LIFTS = 3
 
 
 class Nest(NamedTuple):
@@ -23,8 +21,6 @@ class Nest(NamedTuple):
     root: np.ndarray
     #: The objective after each step, with the scales at a point.
     history: list[float]
-    #: The best of the other minima that were seen.
-    rival: "Nest | None" = None
 
     @property
     def free_energy(self) -> float:
@@ -42,6 +38,12 @@ class Nest(NamedTuple):
         ways = np.vstack([np.zeros(len(self.root)), -distance * self.root.T, distance * self.root.T])
         here, *ends = (search.marginal(self.surrogate.moved(way)).value for way in ways)
         return np.reshape(ends, (2, -1)) - here
+
+    def lifts(self) -> np.ndarray:
+        """For each coordinate, its `ScaleSearch.lifts`, or 0 if it is no scale."""
+        found = np.zeros(self.energy.layout.size)
+        found[self.surrogate.pattern.scales] = _search_in(self).lifts(self.surrogate, self.root)
+        return found
 
 
 def even_noise(pairs: int, size: int, signs: bool = True) -> np.ndarray:
@@ -106,7 +108,13 @@ def _settled(
     return kept._replace(energy=energy) if kept and abs(np.log(steepness)) < np.log(MISLED) else None
 
 
-def _with_all_scales(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool) -> Nest | None:
+@np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
+def nest_about(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool = False) -> Nest | None:
+    """From a Gaussian that is near. None if the model has no such law, or too many dense links.
+
+    If it ``follows_units``, the nest's energy has the losses' units at its own centre.
+    """
+    energy.prepare()
     loc, root = np.asarray(loc, float), np.asarray(root, float)
     unit = own_sds(energy, loc, root if root.ndim == 1 else 1 / np.linalg.norm(np.linalg.inv(root), axis=0))
     if not np.isfinite(unit).all():
@@ -120,31 +128,3 @@ def _with_all_scales(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_
         hidden = hidden_scales(nest.energy, first.given.mean, first.offsets, first.whitened)
     later = _settled(energy, np.union1d(known, hidden), loc, unit, follows_units) if len(hidden) else None
     return later or nest
-
-
-def _lifted(nest: Nest, root: np.ndarray) -> Nest | None:
-    """Another minimum, at which the data hold a scale that only its prior holds here."""
-    surrogate, loc = nest.surrogate, nest.surrogate.given.mean.copy()
-    scales, lifts = surrogate.pattern.scales, _search_in(nest).lifts(surrogate, nest.root)
-    loc[scales] += lifts
-    other = _with_all_scales(nest.energy, loc, root, False) if lifts.any() else None
-    is_apart = other and np.any((other.surrogate.given.mean[scales] > loc[scales] - lifts / 2) & (lifts > 0))
-    return other if is_apart else None
-
-
-@np.errstate(all="ignore")  # Trials may lie where the energy is not finite.
-def nest_about(energy: Energy, loc: np.ndarray, root: np.ndarray, follows_units: bool = False) -> Nest | None:
-    """From a Gaussian that is near. None if the model has no such law, or too many dense links.
-
-    If it ``follows_units``, the nest's energy has the losses' units at its own centre.
-    """
-    energy.prepare()
-    nest = _with_all_scales(energy, loc, root, follows_units)
-    for _ in range(_MOST_LIFTS):
-        if nest is None or (other := _lifted(nest, root)) is None:
-            break
-        if not other.free_energy < nest.free_energy:
-            return nest._replace(rival=other)
-        later = _with_all_scales(energy, other.surrogate.given.mean, root, True) if follows_units else None
-        nest = (later or other)._replace(rival=nest)
-    return nest

@@ -30,8 +30,11 @@ class Marginal(NamedTuple):
     surrogate: Surrogate
     value: float
     gradients: np.ndarray
-    #: The value without the error of the surrogate's mean, which a curved ridge makes large.
-    if_recentred: float
+
+    @property
+    def if_recentred(self) -> float:
+        """The value without the error of the surrogate's mean, which a curved ridge makes large."""
+        return self.value - self.surrogate.gain(self.gradients.mean(0)) if self.value < np.inf else np.inf
 
 
 class BestScales(NamedTuple):
@@ -52,13 +55,12 @@ class ScaleSearch:
     def marginal(self, surrogate: Surrogate) -> Marginal:
         energy, noise = self._energy, self._noise
         if not all(np.isfinite(term.hessian.data).all() for term in surrogate.terms):
-            return Marginal(surrogate, np.inf, np.full((len(noise), energy.layout.size), np.nan), np.inf)
+            return Marginal(surrogate, np.inf, np.full((len(noise), energy.layout.size), np.nan))
         mean, factor = surrogate.given
         parts, gradients = energy.at(mean + surrogate.offsets(noise), lambda own: (own.parts, own.gradient))
         entropy = np.sum(np.log(surrogate.unit) - factor.log_pivots + np.log(2 * np.pi * np.e) / 2)
         value = float(np.nan_to_num(total(parts).mean() - entropy, nan=np.inf, posinf=np.inf))
-        gradients = gradients.astype(float)
-        return Marginal(surrogate, value, gradients, value - surrogate.gain(gradients.mean(0)))
+        return Marginal(surrogate, value, gradients.astype(float))
 
     def misfit(self, found: Marginal) -> tuple[float, float]:
         """The gradients' error in sds, and their steepness over that of the surrogate's Gaussian."""
@@ -83,7 +85,7 @@ class ScaleSearch:
         def tried(size: float, best: Marginal) -> Marginal:
             found = self.marginal(here.surrogate.moved(size * step))
             for _ in range(_RECENTRINGS):
-                found = self._recentred(found) if found.if_recentred < best.value <= found.value else found
+                found = self._recentred(found) if found.value >= best.value > found.if_recentred else found
             return found if found.value < best.value else best
 
         if (best := tried(1, here)) is here:
@@ -128,10 +130,13 @@ class ScaleSearch:
         has its mode, however large the true effects are.
         """
         is_vague = np.linalg.norm(root, axis=1) > _WIDEST_DIFFERENCE
-        return np.array([self._lift(surrogate, way) if way.any() else 0.0 for way in np.diag(1.0 * is_vague)])
+        here = self.marginal(surrogate) if is_vague.any() else None
+        return np.array(
+            [self._lift(here, way) if here and way.any() else 0.0 for way in np.diag(1.0 * is_vague)]
+        )
 
-    def _lift(self, surrogate: Surrogate, way: np.ndarray) -> float:
-        last = self.marginal(surrogate).value
+    def _lift(self, here: Marginal, way: np.ndarray) -> float:
+        surrogate, last = here[:2]
         hopeless = last + _MOST_FOR_A_ROW * self._energy.layout.rows
         for lift in _LIFTS:
             found = self.marginal(surrogate.moved(lift * way))

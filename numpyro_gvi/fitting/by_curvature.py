@@ -3,7 +3,7 @@
 import numpy as np
 
 from numpyro_gvi.fitting.checkpoint import claim
-from numpyro_gvi.fitting.far_minima import noting, past_flat_ground
+from numpyro_gvi.fitting.far_minima import past_flat_ground, start_at
 from numpyro_gvi.fitting.gaussian_fit import settled
 from numpyro_gvi.fitting.initial_state import placement_of
 from numpyro_gvi.guides.default import gaussian_parts
@@ -25,10 +25,13 @@ def by_curvature(problem: Problem, reached: Reached) -> Result | None:
     follows &= not problem.objective.rules.offsets
     if (found := settled(energy, loc, root, follows, request.rough)) is None:
         return None
-    # A fit that goes on from a state stays at its minimum.
-    fits = past_flat_ground(found, request.rough) if request.init_state is None else [found]
-    problem = problem.changed(start=noting(request.start, found, *fits)) if len(fits) > 1 else problem
-    energy, loc, root, history, nest = fits[0]
+    # A fit that goes on from a state stays at its minimum, and a robust one has had its `far_start`.
+    if request.init_state is None and not problem.objective.redescends(energy.layout):
+        (best, rival), start = past_flat_ground(found, request.rough), request.start
+        if best is not found:
+            found, start = (follows and settled(*best[:3], True, request.rough)) or best, start_at(best)
+        problem = problem.changed(start=start and start._replace(rival=rival))
+    energy, loc, root, history, nest = found
     placement = placement_of(energy, loc, root, start_log_sd(reached))
     if not follows:
         placement = placement._replace(

@@ -5,15 +5,14 @@ coefficient of a tiny covariate under a Cauchy prior. The fit is then a true min
 that stays near it, though one far off may have all the mass. So the energy is read along such coordinates.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
-from numpyro_gvi.fitting.dispersal import component_count
-from numpyro_gvi.fitting.gaussian_fit import Settled, as_it_is, from_its_mode, settled
+from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode
 from numpyro_gvi.fitting.search import Rival, Start
-from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.tracing.contamination import outlying_names
 from numpyro_gvi.tracing.layout import SMALL_SITE
 
@@ -29,16 +28,20 @@ _ASIDE = (0.3, -0.3, 0.01, -0.01)
 _DIP, _TRIES = 2.0, 2
 # In nats: a mode with so much less mass gets no Gaussian, which on rough ground is slow to fail.
 _HOPELESS = 10.0
-#: From one minimum to a better one.
-MOST_MOVES = 4
+# From one minimum to one that is better by so many nats, and so many times.
+_BETTER, _MOST_MOVES = 1.0, 4
 # In sds: a fit that ends nearer has come back.
 _APART = 3.0
+# A row begins to lose weight where so few rows would be as surprising by chance.
+_BY_CHANCE = 0.1
+
+Fit = TypeVar("Fit")
 
 
 def _held(fit: Settled) -> np.ndarray:
     """The coordinates worth a ray, the most firmly held first. A large site's need heavy tails."""
     energy, layout, latents = fit.energy, fit.energy.layout, fit.energy.layout.latents
-    names = sorted((k for k in latents if not latents[k].parents), key=lambda k: latents[k].size)
+    names = sorted(layout.parentless, key=lambda k: latents[k].size)
     # Where groups may be wild, a spread's two modes are weighed with those groups.
     names = [k for k in names if k not in layout.bounded] if outlying_names(energy.model.fn) else names
     points = fit.loc + np.array([[-1], [1], [1e3]]) * fit.sd
@@ -120,57 +123,65 @@ def _dips(fit: Settled) -> list[tuple[int, np.ndarray]]:
     return lowest[:_TRIES] + sharpest[:1]
 
 
-def _can_roam(energy: Energy) -> bool:
-    """A solver may never end at wild values, and a robust loss is flat there."""
-    return energy.model.has_forward_mode and not energy.objective.redescends(energy.layout)
+def softened(energy: Energy, loc: np.ndarray, sites: list[str]) -> Energy:
+    """The log-loss in place of a robust one, which is flat far away.
+
+    Rows that surprise at ``loc`` get Student's weights, as they may be those that a far minimum explains.
+    """
+    plain, weights = energy.log_loss({k: np.ones(energy.layout.observed[k].shape) for k in sites}), {}
+    for name, (own,) in plain.at(
+        loc[None], lambda all_: {k: all_.rows[k].log_densities for k in sites}
+    ).items():
+        limit = np.log(own.size / _BY_CHANCE)
+        weights[name] = limit / np.fmax(np.nanmedian(own) - own, limit)
+    return energy.log_loss(weights)
+
+
+def _origins(fit: Settled) -> Iterator[tuple[Any, np.ndarray]]:
+    """Points that may lie in another minimum's basin, each after the coordinates that took it there."""
+    energy = fit.energy
+    with np.errstate(all="ignore"):  # Probes lead to where the energy is not finite.
+        lifts = fit.nest.lifts() if fit.nest else 0 * fit.loc
+    if lifts.any():
+        yield lifts > 0, fit.loc + lifts
+    # A solver may never end at wild values.
+    can_roam = energy.model.has_forward_mode and not energy.objective.redescends(energy.layout)
+    with np.errstate(all="ignore"):
+        dips = _dips(fit) if can_roam and (fit.nest or fit.root.ndim == 2) else []
+    yield from dips
 
 
 def far_fits(fit: Settled, nests: bool | None = None) -> Iterator[Settled]:
     """Other minima of the fit's energy, better or worse."""
-    with np.errstate(all="ignore"):  # Rays lead to where the energy is not finite.
-        dips = _dips(fit) if _can_roam(fit.energy) and (fit.nest or fit.root.ndim == 2) else []
-    for place, point in dips:
+    for places, point in _origins(fit):
         worst = fit.energy.values(fit.loc[None])[0] - fit.log_volume + _HOPELESS
         other = from_its_mode(fit.energy, point, fit.root / 10, nests, worst)
-        if other and abs(other.loc - fit.loc)[place] > _APART * np.minimum(fit.sd, other.sd)[place]:
+        if other and np.any((abs(other.loc - fit.loc) > _APART * np.minimum(fit.sd, other.sd))[places]):
             yield other
 
 
-def past_flat_ground(fit: Settled, nests: bool | None = None) -> list[Settled]:
-    """The fit of most mass, and then the next best if another was found."""
-    fits = [fit]
-    for _ in range(MOST_MOVES):
-        for other in far_fits(fits[0], nests):
-            if (fits := sorted([*fits, other], key=lambda own: own.free_energy)[:2])[0] is other:
+def best_afar(
+    first: Fit, others: Callable[[Fit], Iterable[Fit]], cost: Callable[[Fit], float]
+) -> tuple[Fit, Fit | None]:
+    """The fit of least ``cost`` to which the ``others`` lead, and the next best if there is one."""
+    best, rivals = first, list[Fit]()
+    for _ in range(_MOST_MOVES):
+        for other in others(best):
+            if cost(other) < cost(best) - _BETTER:
+                best, rivals = other, [*rivals, best]
                 break
+            rivals.append(other)
         else:
             break
-    return fits
+    return best, min(rivals, key=cost, default=None)
 
 
-def noting(start: Start | None, first: Settled, best: Settled, other: Settled | None = None) -> Start | None:
-    """The search's ``start``, which led to the ``first`` fit, with what `past_flat_ground` made of that."""
-    if best is not first:
-        loc, root = (part.astype(best.energy.dtype) for part in (best.loc, best.root))
-        start = Start(loc, root, loc[None], np.zeros(1))
-    rival = other and Rival(other.loc, other.sd, other.free_energy - best.free_energy)
-    return start and start._replace(rival=rival)
+def past_flat_ground(fit: Settled, nests: bool | None = None) -> tuple[Settled, Rival | None]:
+    """The fit of most mass, and the next best."""
+    best, other = best_afar(fit, lambda own: far_fits(own, nests), lambda own: own.free_energy)
+    return best, other and Rival(other.loc, other.sd, other.free_energy - best.free_energy)
 
 
-def far_start(problem: Problem) -> Start | None:
-    """For a fit by small steps, the start after a look far afield, if that found another minimum."""
-    request, program, objective = problem.request, problem.stepper.program, problem.objective
-    start, is_fresh = request.start, request.init_state is None and not request.init_params
-    if not (start and is_fresh and request.until_settled and start.root.ndim == 2 and problem.is_whole):
-        return None
-    has_densities = all(loss.needs_density for loss in objective.losses(program.layout).values())
-    if not has_densities or program.model.has_variables or component_count(program):
-        return None
-    energy = Energy.of(program.model, objective, problem.data, {})
-    loc, root = (np.asarray(part, float) for part in start[:2])
-    if not _can_roam(energy) or not np.isfinite(root).all():
-        return None
-    if not (fit := (settled if program.layout.is_hierarchical else as_it_is)(energy, loc, root)):
-        return None
-    fits = past_flat_ground(fit)
-    return noting(start, fit, *fits) if len(fits) > 1 else None
+def start_at(fit: Settled) -> Start:
+    loc, root = (part.astype(fit.energy.dtype) for part in (fit.loc, fit.root))
+    return Start(loc, root, loc[None], np.zeros(1))

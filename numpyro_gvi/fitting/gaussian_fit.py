@@ -1,6 +1,6 @@
 """The Gaussian about a minimum of an energy, by Newton's method: the best one, or that of a nest."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -32,6 +32,10 @@ class Settled(NamedTuple):
     history: list[float]
     nest: Nest | None = None
 
+    @classmethod
+    def of(cls, nest: Nest) -> Self:
+        return cls(nest.energy, *as_gaussian(nest), nest.history, nest)
+
     @property
     def sd(self) -> np.ndarray:
         """That of a nest's scales is their own, which the Gaussian narrows."""
@@ -49,10 +53,14 @@ class Settled(NamedTuple):
     def log_volume(self) -> float:
         """The entropy, up to a constant."""
         if self.nest is None:
-            return np.log(self.root if self.root.ndim == 1 else self.root.diagonal()).sum()
+            return _log_volume(self.root)
         surrogate = self.nest.surrogate
         rest = np.log(surrogate.unit) - surrogate.given.factor.log_pivots
         return rest.sum() + np.log(self.nest.root.diagonal()).sum()
+
+
+def _log_volume(root: np.ndarray) -> float:
+    return np.log(root if root.ndim == 1 else root.diagonal()).sum()
 
 
 def _noise(energy: Energy, most: int) -> np.ndarray:
@@ -110,7 +118,7 @@ def best_gaussian(
 
 def as_it_is(energy: Energy, loc: np.ndarray, root: np.ndarray) -> Settled:
     """A Gaussian that was found in another way, with its objective by Laplace's method."""
-    log_volume = Settled(energy, loc, root, []).log_volume + len(loc) * np.log(2 * np.pi) / 2
+    log_volume = _log_volume(root) + len(loc) * np.log(2 * np.pi) / 2
     return Settled(energy, loc, root, [(energy.values(loc[None])[0] - log_volume) * energy.inputs.strength])
 
 
@@ -136,7 +144,7 @@ def settled(
     if nest is None and len(loc) <= FULL_RANK_LIMIT:
         found = best_gaussian(energy, loc, root, follows_units, roughly)
         nest = nest_about(*found[:3], follows_units) if found and nests else None
-    return found if nest is None else Settled(nest.energy, *as_gaussian(nest), nest.history, nest)
+    return found if nest is None else Settled.of(nest)
 
 
 def from_its_mode(

@@ -44,7 +44,7 @@ def begin(problem: Problem, is_searched: bool = False) -> tuple[Problem, Reached
         return problem, request.init_state
     start = request.start if is_searched else None
     if goes_by_curvature(problem):
-        energy = Energy.of(stepper.program.model.whole, objective, data, {})
+        energy = Energy.of(stepper.program.model, objective, data, {})
         if start is None:
             landscape = to_search(stepper.program, objective, data, {})[0]
             # The programs for all the rows compile while a sample of them is searched.
@@ -70,11 +70,13 @@ def goes_by_curvature(problem: Problem) -> bool:
     joint, layout = frozen_at(objective.divergence).joint(), program.layout
     is_kl = joint is not None and joint[1].is_kl and not settling_step(objective)
     is_whole = problem.stream is None and not layout.plates
-    is_fixed = (
-        all(loss.needs_density for loss in objective.losses(layout).values())
-        and not program.model.has_variables
-    )
-    return is_kl and is_whole and is_fixed and layout.size > 0 and has_free_latents(layout)
+    return is_kl and is_whole and has_fixed_energy(problem) and layout.size > 0 and has_free_latents(layout)
+
+
+def has_fixed_energy(problem: Problem) -> bool:
+    """Whether no loss is simulated, and the model has no parameters of its own."""
+    model, losses = problem.stepper.program.model, problem.objective.losses(problem.stepper.layout)
+    return all(loss.needs_density for loss in losses.values()) and not model.has_variables
 
 
 def placement_of(energy: Energy, loc: np.ndarray, root: np.ndarray, start_log_sd: Any = None) -> Placement:

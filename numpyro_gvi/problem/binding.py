@@ -40,6 +40,8 @@ from numpyro_gvi.tracing.row_names import Columns, row_labels
 
 # Above this many latent coordinates, or rows times coordinates, a step's cost is in the particles.
 _SMALL_MODEL, _SMALL_PRODUCT = 1000, 10**6
+#: A subsampled model with more rows and coordinates than this is spared the many passes over all its rows.
+MOST_ROWS_UNASKED = 10**6
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,7 @@ class Problem:
     @property
     def is_whole(self) -> bool:
         """Whether every step sees all the rows."""
-        return (
-            self.stream is None and not self.stepper.layout.plates and not self.stepper.program.model.plates
-        )
+        return self.stream is None and not self.stepper.layout.plates
 
     @property
     def objective(self) -> Objective:
@@ -103,12 +103,23 @@ def bind(
     elif streams and own is not None and guide is None and request.optim is None and not is_plain:
         program = remembered(("groups", program), partial(_over_all_groups, program, data))
         own.plan(program)
+    headers = headers_of(args, kwargs) + (stream.headers if stream else [])
+    return Problem(request, _stepper(request, program), data, stream, row_labels(args, kwargs), headers)
+
+
+def _stepper(request: Request, program: Program) -> Stepper:
     layout = program.layout
     is_small = layout.size <= _SMALL_MODEL and layout.size * layout.rows <= _SMALL_PRODUCT
     particles = request.particles or (8 if is_small else 2)
-    stepper = Stepper(program, request.elbo, request.optim, particles, request.forward_mode)
-    headers = headers_of(args, kwargs) + (stream.headers if stream else [])
-    return Problem(request, stepper, data, stream, row_labels(args, kwargs), headers)
+    return Stepper(program, request.elbo, request.optim, particles, request.forward_mode)
+
+
+def with_all_rows(problem: Problem) -> Problem | None:
+    """The problem without its minibatches, if it has any and is small enough."""
+    model = problem.stepper.program.model
+    if problem.stream or model.whole is model or model.whole.cost > MOST_ROWS_UNASKED:
+        return None
+    return replace(problem, stepper=_stepper(problem.request, problem.stepper.program.whole(problem.data)))
 
 
 def _lone_vectors(objective: Objective, layout: Layout) -> tuple[str, ...]:

@@ -143,7 +143,9 @@ def _begun_at(problem: Problem, pilot: _Pilot, found: Screened, is_changed: bool
         start = start._replace(minima=loc[None], scores=np.zeros(1))
     elif is_changed and len(start.scores) > 1:
         start = rescored(to_search(program, problem.objective, problem.data, {})[0], start)
-    begun, reached = begin(problem.changed(start=start._replace(loc=loc, root=root)), is_searched=True)
+    begun, reached = begin(
+        problem.changed(start=start._replace(loc=loc, root=root, rival=found.rival)), is_searched=True
+    )
     return begun.changed(init_state=reached)
 
 

@@ -9,11 +9,8 @@ from numpyro_gvi.checking.check import guide_draws
 from numpyro_gvi.checking.health import guide_moments
 from numpyro_gvi.foundation.gaussians import cholesky_of_root
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
-from numpyro_gvi.problem.binding import Problem
+from numpyro_gvi.problem.binding import MOST_ROWS_UNASKED, Problem
 from numpyro_gvi.result.fitted import Fitted
-
-# Probing passes over all rows some dozens of times, which a minibatch fit of more would not.
-_MOST_ROWS = 10**6
 
 
 class Probed(NamedTuple):
@@ -27,7 +24,7 @@ def can_probe(problem: Problem) -> bool:
     layout = problem.stepper.program.model.whole.layout
     has_all_rows = problem.stream is None and not layout.plates and not layout.joins_rows
     is_plain = not problem.request.stock_loss and not problem.objective.couples_rows
-    is_affordable = layout.rows <= _MOST_ROWS or not problem.stepper.layout.plates
+    is_affordable = layout.rows <= MOST_ROWS_UNASKED or not problem.stepper.layout.plates
     return has_all_rows and is_plain and layout.size > 0 and is_affordable
 
 

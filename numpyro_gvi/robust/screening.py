@@ -11,8 +11,9 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding
-from numpyro_gvi.fitting.far_minima import MOST_MOVES, far_fits
+from numpyro_gvi.fitting.far_minima import best_afar, far_fits, softened
 from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode
+from numpyro_gvi.fitting.search import Rival
 from numpyro_gvi.robust.drift import Drift
 from numpyro_gvi.robust.surprise import (
     ALONE,
@@ -49,6 +50,7 @@ class Screened(NamedTuple):
     findings: tuple[Finding, ...] = ()
     #: Outliers that get no weight, however well they fit.
     barred: Rows = {}  # noqa: RUF012
+    rival: Rival | None = None
 
     @property
     def fit(self) -> Settled:
@@ -190,14 +192,6 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
     return found
 
 
-def _fits_afar(found: Screened) -> Iterator[Settled]:
-    """The outliers get Student's weights, as they may be the very rows that a far minimum explains."""
-    energy, weights = found.surprises.energy, {}
-    for name, own in found.surprises.at_centre.items():
-        weights[name] = (limit := most_by_chance(energy, name)) / np.fmax(own, limit)
-    return far_fits(found.fit._replace(energy=energy.log_loss(weights)))
-
-
 def _cost(found: Screened) -> float:
     """The fit's free energy, with the `_price` of each row that it left out."""
     fit, energy = found.fit, found.surprises.energy
@@ -254,12 +248,13 @@ def screened(
         weights = {name: 1.0 - rows for name, rows in _outliers(energy, first, convicted).items()}
         return _iterated(energy, weights, (loc, root), convicted, by_steps)
 
-    found = begun_at(loc, root)
-    if found is None:
+    def afar(own: Screened) -> Iterator[Screened]:
+        fits = far_fits(own.fit._replace(energy=softened(energy, own.fit.loc, sites)))
+        return filter(None, (begun_at(other.loc, other.root) for other in fits))
+
+    if (first := begun_at(loc, root)) is None:
         return None
-    for _ in range(MOST_MOVES):
-        others = (begun_at(own.loc, own.root) for own in _fits_afar(found))
-        if (better := next((own for own in others if own and _cost(own) < _cost(found) - 1), None)) is None:
-            break
-        found = better
-    return _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted, unusual or {})
+    found, other = best_afar(first, afar, _cost)
+    rival = other and Rival(other.fit.loc, other.fit.sd, _cost(other) - _cost(found))
+    found = _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted, unusual or {})
+    return found._replace(rival=rival)

@@ -123,6 +123,11 @@ class Layout:
         return centred or any(own & set(self.bounded) for own in shared)
 
     @property
+    def parentless(self) -> list[str]:
+        """The sites whose priors read no other latent."""
+        return [name for name, own in self.latents.items() if not own.parents]
+
+    @property
     def effects(self) -> list[str]:
         """The sites that hold many real numbers of one kind."""
         return [name for name, own in self.latents.items() if own.is_linear and own.size > FEW_REALS]

@@ -36,6 +36,9 @@ from numpyro_gvi.tracing.wrappers import innermost
 # JAX's errors run to many lines.
 _LONGEST_CAUSE = 150
 
+#: A regression takes about so many operations for each row.
+WORK_OF_A_ROW = 30
+
 
 def execute(fn: Callable[..., Any], call: tuple[Any, Any], rng_key: Array, *inner: Any) -> Sites:
     """Trace a model or guide under the given handlers, the last of them innermost."""
@@ -174,6 +177,11 @@ class BoundModel(Keyed):
             return while_tracing(lay_out, self.data_shapes, fixed_key())
 
         return remembered(("layout", self.key), find)
+
+    @property
+    def cost(self) -> int:
+        """Of one run, in rows and coordinates, or in as many as would take as long."""
+        return max(self.layout.rows + self.layout.size, int(self.work / WORK_OF_A_ROW))
 
     @cached_property
     def frozen(self) -> Frozen | None:

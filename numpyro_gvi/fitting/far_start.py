@@ -1,0 +1,51 @@
+"""The look for `far_minima` before a fit that cannot look itself: one by small steps, or a robust one."""
+
+import math
+
+import numpy as np
+
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.fitting.dispersal import component_count
+from numpyro_gvi.fitting.far_minima import far_fits, past_flat_ground, softened, start_at
+from numpyro_gvi.fitting.gaussian_fit import as_it_is, from_its_mode, settled
+from numpyro_gvi.fitting.initial_state import has_fixed_energy
+from numpyro_gvi.fitting.landscape import robust_sites
+from numpyro_gvi.fitting.search import Start
+from numpyro_gvi.problem.binding import Problem
+from numpyro_gvi.problem.thinning import with_larger_batches
+
+# Of a subsampled plate.
+_MOST_ROWS = 2**18
+
+
+def _energy_of(problem: Problem) -> tuple[Energy, float]:
+    """That of the rows at hand, and how many times as many there are.
+
+    They stand only for themselves. Scaled up, their noise alone would make far minima.
+    """
+    model, stream = with_larger_batches(problem.stepper.program.model, _MOST_ROWS), problem.stream
+    times = math.prod(plate.size / plate.batch_size for plate in model.layout.plates)
+    times = stream.size / stream.rows if stream else times
+    return Energy.of(model, problem.objective, problem.data, {}, share=times), times
+
+
+def far_start(problem: Problem) -> Start | None:
+    """None unless another minimum was found."""
+    request, program, start = problem.request, problem.stepper.program, problem.request.start
+    is_fresh = request.init_state is None and not request.init_params and request.until_settled
+    if not (start and is_fresh and has_fixed_energy(problem)) or component_count(program):
+        return None
+    loc, root = (np.asarray(part, float) for part in start[:2])
+    # Where curvature has failed on a hierarchy, it would fail again.
+    has_shape = not request.takes_steps if program.layout.is_hierarchical else root.ndim == 2
+    if not has_shape or not np.isfinite(root).all():
+        return None
+    energy, times = _energy_of(problem)
+    if sites := robust_sites(program.model, problem.objective):
+        energy = softened(energy, loc, sites)
+    near = (settled if program.layout.is_hierarchical else as_it_is)(energy, loc, root)
+    if not (near and any(far_fits(near)) and (first := from_its_mode(energy, loc, root))):
+        return None
+    best, rival = past_flat_ground(first)
+    start = start if best is first else start_at(best._replace(root=best.root / times**0.5))
+    return start._replace(rival=rival if times == 1 else None)
