@@ -15,7 +15,7 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.findings import Interrupted, OutliersFeedBack
 from numpyro_gvi.fitting.by_curvature import by_curvature
 from numpyro_gvi.fitting.checkpoint import holds_steps
-from numpyro_gvi.fitting.far_start import far_start
+from numpyro_gvi.fitting.far_start import far_start, looks_first
 from numpyro_gvi.fitting.initial_state import begin, goes_by_curvature
 from numpyro_gvi.fitting.landscape import MOST_FOR_NEWTON
 from numpyro_gvi.fitting.optimise import optimise
@@ -47,8 +47,8 @@ def _from_afar(problem: Problem, reached: Reached) -> tuple[Problem, Reached]:
 def solve(problem: Problem) -> Result:
     """One optimisation. Every fit, run and refit is a call of this."""
     begun, reached = begin(replace(problem, data=on_device(problem.data)))
-    result, is_robust = None, begun.objective.redescends(begun.stepper.layout)
-    if is_robust:
+    result = None
+    if looks_first(begun):
         begun, reached = _from_afar(begun, reached)
     if goes_by_curvature(begun):
         result = None if holds_steps(begun) else by_curvature(begun, reached)
@@ -56,7 +56,7 @@ def solve(problem: Problem) -> Result:
         # A large model's rough start has no width.
         if result is None and isinstance(reached, Placement) and begun.stepper.layout.size > MOST_FOR_NEWTON:
             begun, reached = begin(begun.changed(init_state=None))
-    if result is None and not is_robust:
+    if result is None and not looks_first(begun):
         begun, reached = _from_afar(begun, reached)
     result = result or optimise(begun, as_state(begun.stepper, reached, begun.request.rng_key))
     return result.adding(*assess(result))

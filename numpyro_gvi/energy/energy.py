@@ -1,4 +1,4 @@
-"""A model's energy on one data set, as NumPy sees it: any number of points, through two `programs`."""
+"""A model's energy on one data set, as NumPy sees it: any number of points, through its `programs`."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -10,7 +10,7 @@ import numpy as np
 
 from numpyro_gvi.divergences.kl import KL
 from numpyro_gvi.divergences.schedule import LAST_STEP
-from numpyro_gvi.energy.programs import NO_WELL, Evaluation, Expansion, Form, Numbers, evaluate, expand
+from numpyro_gvi.energy.programs import NO_WELL, Evaluation, Expansion, Form, Numbers, evaluate, expand, scout
 from numpyro_gvi.errors import attempt
 from numpyro_gvi.foundation.compiling import exact_products, recalled, remembered
 from numpyro_gvi.foundation.jaxprs import work
@@ -35,6 +35,8 @@ _OF_A_SUM = 10
 _DIFFERENCE = 0.05
 # Precise data lie about so many of a coordinate's sds from 0, and a difference loses those digits.
 _DATA_IN_SDS = 1e4
+# The steps that a search allows a solver between two outputs: the first of these that is enough at its start.
+_PATIENCES = (256, 4096, 65536)
 
 
 def total(parts: Any) -> Any:
@@ -43,6 +45,10 @@ def total(parts: Any) -> Any:
     with np.errstate(invalid="ignore"):
         sums = parts.sum(-1, dtype=float)
     return xp.where(xp.isfinite(sums), sums, np.inf)
+
+
+def _parts(found: Evaluation) -> Any:
+    return found.parts
 
 
 class Energy:
@@ -199,8 +205,24 @@ class Energy:
             return self.steering.fetch(of_block(self._floats(points)))
         return self.steering.in_blocks(of_block, self._floats(points), self.block)
 
+    def patience_at(self, point: Any) -> int | None:
+        """For `scouted` points about this one. None if the model has no solver, or no limit suits it."""
+        limits = _PATIENCES if self.model.has_solver and self.steering is ON_HOST else ()
+        return next((own for own in limits if np.isfinite(self.scouted(point[None], own)).all()), None)
+
+    def scouted(self, points: Any, patience: int | None, read: Callable[[Evaluation], Any] = _parts) -> Any:
+        """As `at`, for points that may be wild. With a ``patience`` there is no gradient."""
+        if patience is None:
+            return self.at(points, read)
+        form, leaves = self._fixed
+        return self.steering.in_blocks(
+            lambda block: read(scout(form, patience, leaves, block, self.whole)),
+            self._floats(points),
+            self.block,
+        )
+
     def values(self, points: Any) -> Any:
-        return total(self.at(points, lambda found: found.parts))
+        return total(self.at(points, _parts))
 
     def gradients(self, points: Any, term: Any = None) -> Any:
         return self.at(points, lambda found: found.gradient, term)
@@ -217,7 +239,7 @@ class Energy:
     @cached_property
     def _has_curvature(self) -> bool:
         """An ODE's solver has no forward mode. A robust loss's takes longer to compile than it saves."""
-        if self.objective.redescends(self.layout) or not self.model.has_forward_mode:
+        if self.objective.redescends(self.layout) or self.model.has_solver:
             return False
         points = np.zeros((self._vectors, self.layout.size), self.dtype)
         look = expand.prepare if self.steering is ON_HOST else expand

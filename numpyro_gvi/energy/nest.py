@@ -39,6 +39,7 @@ class Nest(NamedTuple):
         here, *ends = (search.marginal(self.surrogate.moved(way)).value for way in ways)
         return np.reshape(ends, (2, -1)) - here
 
+    @np.errstate(all="ignore")
     def lifts(self) -> np.ndarray:
         """For each coordinate, its `ScaleSearch.lifts`, or 0 if it is no scale."""
         found = np.zeros(self.energy.layout.size)

@@ -1,4 +1,4 @@
-"""The two programs through which a fit sees its model: slopes at many points, and curvature at one.
+"""The programs through which a fit sees its model: slopes at many points, and curvature at one.
 
 The *energy* is ``loss / strength - log prior`` in unconstrained space. Under KL with that strength, the best
 of all posteriors is ``exp(-energy)``. All numbers are arguments, so another power compiles nothing.
@@ -16,6 +16,7 @@ from jax import Array
 
 from numpyro_gvi.foundation.compiling import exact_products, sized_jit
 from numpyro_gvi.foundation.keys import fixed_key
+from numpyro_gvi.foundation.solvers import with_limited_solvers
 from numpyro_gvi.foundation.staging import staged
 from numpyro_gvi.losses.density_power import DensityPowerLoss
 from numpyro_gvi.losses.row_rules import DISCOUNTED
@@ -181,6 +182,14 @@ def evaluate(form: Form, leaves: Any, points: Array, weights: Array, well: Array
     """``well`` has the level and the depth by which the robust losses are `stretched` in the gradient."""
     with exact_products():
         return _over(lambda own: form.at(leaves, own, weights, well)[0], points, _at_once(form, len(points)))
+
+
+@sized_jit(0, 1, repeated=True)
+def scout(form: Form, patience: int, leaves: Any, points: Array, weights: Array) -> Evaluation:
+    """With a gradient of 0, and NaN where a solver needs more steps than the ``patience``."""
+    at = with_limited_solvers(lambda own: _evaluated(form, leaves, own, weights)[0], patience)
+    with exact_products():
+        return _over(at, points, _at_once(form, len(points)))._replace(gradient=jnp.zeros_like(points))
 
 
 class Expansion(NamedTuple):

@@ -20,8 +20,10 @@ _LEAST_SHARE = 0.1
 EXACT = 0.1
 #: If the energy rises this many times as fast as the Gaussian says, or as slowly, the curvature has misled.
 MISLED = 2.0
-# A scale that the data leave vague is probed so far above, until that costs more nats than the rows can gain.
-_LIFTS, _MOST_FOR_A_ROW = 1.5 * np.arange(1, 17), 10
+# A scale that the data leave vague is probed so far above, until that costs more than the rows can gain.
+_LIFTS = 1.5 * np.arange(1, 17)
+#: In nats: what a better minimum may gain on each row.
+MOST_FOR_A_ROW = 10
 
 
 class Marginal(NamedTuple):
@@ -137,7 +139,7 @@ class ScaleSearch:
 
     def _lift(self, here: Marginal, way: np.ndarray) -> float:
         surrogate, last = here[:2]
-        hopeless = last + _MOST_FOR_A_ROW * self._energy.layout.rows
+        hopeless = last + MOST_FOR_A_ROW * self._energy.layout.rows
         for lift in _LIFTS:
             found = self.marginal(surrogate.moved(lift * way))
             if found.value < last - 1:

@@ -4,6 +4,7 @@ import numpy as np
 
 from numpyro_gvi.fitting.checkpoint import claim
 from numpyro_gvi.fitting.far_minima import past_flat_ground, start_at
+from numpyro_gvi.fitting.far_start import looks_first
 from numpyro_gvi.fitting.gaussian_fit import settled
 from numpyro_gvi.fitting.initial_state import placement_of
 from numpyro_gvi.guides.default import gaussian_parts
@@ -25,8 +26,8 @@ def by_curvature(problem: Problem, reached: Reached) -> Result | None:
     follows &= not problem.objective.rules.offsets
     if (found := settled(energy, loc, root, follows, request.rough)) is None:
         return None
-    # A fit that goes on from a state stays at its minimum, and a robust one has had its `far_start`.
-    if request.init_state is None and not problem.objective.redescends(energy.layout):
+    # A fit that goes on from a state stays at its minimum.
+    if request.init_state is None and not looks_first(problem):
         (best, rival), start = past_flat_ground(found, request.rough), request.start
         if best is not found:
             found, start = (follows and settled(*best[:3], True, request.rough)) or best, start_at(best)

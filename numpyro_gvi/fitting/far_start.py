@@ -1,4 +1,4 @@
-"""The look for `far_minima` before a fit that cannot look itself: one by small steps, or a robust one."""
+"""The look for `far_minima` before a fit, unless that will look itself."""
 
 import math
 
@@ -29,6 +29,11 @@ def _energy_of(problem: Problem) -> tuple[Energy, float]:
     return Energy.of(model, problem.objective, problem.data, {}, share=times), times
 
 
+def looks_first(problem: Problem) -> bool:
+    """A robust loss is flat far away. A solver's gradient may be useless where the search ended."""
+    return problem.objective.redescends(problem.stepper.layout) or problem.stepper.program.model.has_solver
+
+
 def far_start(problem: Problem) -> Start | None:
     """None unless another minimum was found."""
     request, program, start = problem.request, problem.stepper.program, problem.request.start
@@ -43,9 +48,14 @@ def far_start(problem: Problem) -> Start | None:
     energy, times = _energy_of(problem)
     if sites := robust_sites(program.model, problem.objective):
         energy = softened(energy, loc, sites)
-    near = (settled if program.layout.is_hierarchical else as_it_is)(energy, loc, root)
-    if not (near and any(far_fits(near)) and (first := from_its_mode(energy, loc, root))):
+    first = (settled if program.layout.is_hierarchical else as_it_is)(energy, loc, root)
+    # The start is no minimum of another energy, which matters only if it has a rival.
+    if first and not first.nest and (sites or times > 1):
+        first = from_its_mode(energy, loc, root) if any(far_fits(first)) else None
+    if first is None:
         return None
     best, rival = past_flat_ground(first)
+    if rival is None:
+        return None
     start = start if best is first else start_at(best._replace(root=best.root / times**0.5))
     return start._replace(rival=rival if times == 1 else None)

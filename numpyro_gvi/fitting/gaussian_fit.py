@@ -156,9 +156,10 @@ def from_its_mode(
     """
     if energy.layout.is_hierarchical or root.ndim == 1:
         return settled(energy, loc, root, nests=nests)
+    patience = energy.patience_at(loc)
     surface = Surface(
         lambda point, basis, _, caution: energy.newtons(point, basis.T, caution),
-        lambda points, _: energy.at(points, lambda found: found.parts),
+        lambda points, _: energy.scouted(points, patience),
         energy.steering,
         energy.block,
     )

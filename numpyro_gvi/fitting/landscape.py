@@ -144,6 +144,7 @@ class Landscape:
         self.overview: Overview = self.steering.fetch(
             _overview(model, tuple(self.robust), draws, *self.energy.inputs[1:3])
         )
+        self._patience = self.energy.patience_at(self.overview.typical)
         self.ordinary = jax.tree.map(ordinariness, self.overview.remote)
         #: How many observations each row stands for, against 1 for the average row.
         self.counts = {
@@ -238,17 +239,20 @@ class Landscape:
         return points - self.overview.typical[self.free]
 
     def at(self, energy: Energy, points: Any, with_rows: bool = True) -> Evaluation:
-        found = energy.at(
-            self.whole(points), lambda all_: all_ if with_rows else all_._replace(rows={}, log_units={})
+        """Without the gradient."""
+        found = energy.scouted(
+            self.whole(points),
+            self._patience,
+            lambda all_: all_._replace(gradient=None, **{} if with_rows else {"rows": {}, "log_units": {}}),
         )
-        pulls = self._springs * self._offsets(points)
-        springs = self.xp.sum(pulls * self._offsets(points), 1, keepdims=True) / 2
-        return found._replace(
-            parts=self.xp.hstack([found.parts, springs]), gradient=found.gradient[:, self.free] + pulls
-        )
+        springs = self.xp.sum(self._springs * self._offsets(points) ** 2, 1, keepdims=True) / 2
+        return found._replace(parts=self.xp.hstack([found.parts, springs]))
 
     def descended(self, energy: Energy, point: Any, steps: int) -> Any:
-        return descend(lambda own: self.at(energy, own[None], False).gradient[0], point, steps, self.steering)
+        def slope(own: Any) -> Any:
+            return energy.gradients(self.whole(own[None]))[0, self.free] + self._springs * self._offsets(own)
+
+        return descend(slope, point, steps, self.steering)
 
     def surface(self, energy: Energy) -> Surface:
         """Its context is the losses' units, which follow the point."""

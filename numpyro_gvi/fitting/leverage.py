@@ -97,7 +97,7 @@ def remoteness(
     at_origin, counted = predictors(origin)
 
     def rates_along(way: Array) -> dict[str, Array]:
-        if model.has_forward_mode:
+        if not model.has_solver:
             return jax.jvp(lambda point: predictors(point)[0], (origin,), (way,))[1]
         return jax.tree.map(jnp.subtract, predictors(origin + _NUDGE * way)[0], at_origin)
 

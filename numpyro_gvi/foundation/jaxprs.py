@@ -29,13 +29,17 @@ def opened(jaxpr: Any) -> Any:
     return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
+def inner_jaxprs(equation: Any) -> list[Any]:
+    parts = (own if isinstance(own, tuple) else (own,) for own in equation.params.values())
+    return [own for part in parts for own in part if _is_jaxpr(own)]
+
+
 def nested(jaxpr: Any) -> Iterator[Any]:
     """The jaxpr, and those of every ``jit``, loop and branch in it."""
     yield jaxpr
     for equation in opened(jaxpr).eqns:
-        for value in equation.params.values():
-            for part in filter(_is_jaxpr, value if isinstance(value, tuple) else (value,)):
-                yield from nested(part)
+        for part in inner_jaxprs(equation):
+            yield from nested(part)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -55,7 +59,7 @@ def work(jaxpr: Any) -> float:
     found = 0.0
     for equation in opened(jaxpr).eqns:
         name, size = equation.primitive.name, sum(getattr(own.aval, "size", 0) for own in equation.outvars)
-        if inner := [own for own in jax.tree.leaves(equation.params) if _is_jaxpr(own)]:
+        if inner := inner_jaxprs(equation):
             found += sum(map(work, inner)) * equation.params.get("length", _TURNS if name == "while" else 1)
         elif name == "dot_general":
             summed = equation.params["dimension_numbers"][0][0]

@@ -16,6 +16,7 @@ from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.isolation import HANDLERS, current_call
 from numpyro_gvi.foundation.jaxprs import equations, widest, with_own_constants, work
 from numpyro_gvi.foundation.keys import fixed_key, stream
+from numpyro_gvi.foundation.solvers import is_solver
 from numpyro_gvi.foundation.staging import while_tracing
 from numpyro_gvi.tracing.alignment import check_alignment
 from numpyro_gvi.tracing.arguments import Data, Template, as_array, is_foreign, readings
@@ -98,8 +99,7 @@ class BoundModel(Keyed):
         #: The checks of integers that apply to it. Most models need none, and compile none.
         self.detectors = detectors_for(traced)
         self.traced = with_own_constants(traced) if self.detectors else None
-        #: An ODE's solver has a rule for gradients alone.
-        self.has_forward_mode = not any("custom_vjp" in own.primitive.name for own in equations(traced))
+        self.has_solver = any(map(is_solver, equations(traced)))
         self.has_doubtful_flags = has_doubtful_flags(traced)
         #: The size of the largest array that it makes, such as a kernel matrix, if that outgrows its data.
         self.widest = widest(traced)

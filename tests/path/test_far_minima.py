@@ -6,10 +6,11 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax.experimental.ode import odeint
 from numpyro.infer.autoguide import AutoMultivariateNormal
 from scipy import optimize, special
 
-from numpyro_gvi import GVI, BetaLoss, findings
+from numpyro_gvi import GVI, Batches, BetaLoss, findings
 from tests.models import KEY
 
 NOISE = np.random.default_rng(0).normal(size=(5, 300))
@@ -122,3 +123,55 @@ def test_a_narrow_peak_is_found_anywhere_under_a_vague_prior(is_dirty):
         y = curve(lengths, *truth) + 0.3 * NOISE[0] + 30 * is_wrong
         best = optimize.curve_fit(curve, lengths[~is_wrong], y[~is_wrong], truth)[0]
         agrees(gvi.fit(KEY, lengths, y), ["centre", "width", "top"], best)
+
+
+def test_a_step_is_found_far_out_in_a_heavy_tailed_prior():
+    def model(years, y):
+        low, rise = (numpyro.sample(name, dist.Normal(0, 20)) for name in ("low", "rise"))
+        observe(low + rise * jax.nn.sigmoid(years - numpyro.sample("middle", dist.Cauchy(0, 100))), y)
+
+    def curve(years, low, rise, middle):
+        return low + rise * special.expit(years - middle)
+
+    years = np.linspace(1950, 2020, 300)
+    y = curve(years, 10, 5, 1985) + NOISE[0]
+    best = optimize.curve_fit(curve, years, y, [10, 5, 1985])[0]
+    agrees(GVI(model).fit(KEY, years, y), ["low", "rise", "middle"], best)
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["plate", *(pytest.param(own, marks=pytest.mark.slow) for own in ("own guide", "stream", "papers"))],
+)
+def test_a_vast_coefficient_is_found_from_minibatches_and_without_screening(how):
+    def subsampled(x, y):
+        b = numpyro.sample("b", dist.Cauchy(0, 2.5).expand([2]))
+        sigma = numpyro.sample("sigma", dist.HalfCauchy(1))
+        with numpyro.plate("rows", len(y), subsample_size=100) as rows:
+            numpyro.sample("y", dist.Normal(jnp.asarray(x)[rows] @ b, sigma), obs=jnp.asarray(y)[rows])
+
+    x = np.column_stack([np.ones(300), 1e-4 * NOISE[1]])
+    y = x @ [1, 1e4] + NOISE[2]
+    gvi, args = {
+        "plate": (GVI(subsampled), (x, y)),
+        "own guide": (GVI(subsampled, AutoMultivariateNormal(subsampled)), (x, y)),
+        "stream": (GVI(linear), (Batches(list(zip(np.split(x, 3), np.split(y, 3), strict=True)), 300),)),
+        "papers": (GVI(linear, loss=BetaLoss(0.05, weight=1.0)), (x, y)),
+    }[how]
+    agrees(gvi.fit(KEY, *args), ["b[0]", "b[1]"], np.linalg.lstsq(x, y)[0])
+
+
+@pytest.mark.parametrize("rate", [2e-3, *(pytest.param(own, marks=pytest.mark.slow) for own in (1e-4, 3e3))])
+def test_a_solver_without_a_limit_finds_a_rate_in_another_unit(rate):
+    def model(times, y):
+        top, rate = numpyro.sample("top", dist.Normal(100, 50)), numpyro.sample("rate", dist.LogNormal())
+        observe(odeint(lambda state, _, rate: -rate * state, top, times, rate, rtol=1e-5, atol=1e-5), y)
+
+    def curve(times, top, rate):
+        return top * np.exp(-rate * times)
+
+    times = np.linspace(0, 3 / rate, 60)
+    y = curve(times, 100, rate) + NOISE[0, :60]
+    agrees(
+        GVI(model).fit(KEY, times, y), ["top", "rate"], optimize.curve_fit(curve, times, y, [100, rate])[0]
+    )
