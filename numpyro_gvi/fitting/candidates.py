@@ -72,7 +72,7 @@ def unlike_best(landscape: Landscape, points: Any, energies: Any, count: int) ->
 
 def _one_origin(landscape: Landscape, energy: Energy) -> Any:
     """Where latents multiply, the typical point is a saddle. Small steps leave it by its steepest side."""
-    point = landscape.overview.typical[landscape.free]
+    point = landscape.with_room_for_rows(energy, landscape.overview.typical[landscape.free])
     if any(own.is_multiplied for own in landscape.layout.latents.values()):
         point = landscape.descended(energy, point, _OFF_A_SADDLE)
     return point[None]

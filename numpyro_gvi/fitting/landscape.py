@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.energy.energy import Energy, total
 from numpyro_gvi.energy.programs import Evaluation
 from numpyro_gvi.fitting.leverage import ordinariness, remoteness
 from numpyro_gvi.fitting.newton import Surface, descend
@@ -28,6 +28,8 @@ _SCATTERED = 128
 _FIRMER_BY, _FIRM = 0.25, 0.5
 # In logs: a noise that is so far below its prior's typical value may be on its way to 0.
 _SUNKEN = 6.0
+# In nats for each row: from a larger energy, so many of the scales are first tried at so many logs higher.
+_VAST, _MOST_RAISED, _RAISES = 1000, 12, np.arange(25)
 
 
 #: Fits to a few rows at random, or draws from the prior, from which a robust loss is minimised.
@@ -214,6 +216,21 @@ class Landscape:
         held = copy.copy(self)
         held._springs = springs
         return held
+
+    def with_room_for_rows(self, energy: Energy, point: Any) -> Any:
+        """The point with its scales raised, if they are so far too small that rounding hides the priors."""
+        limit = _VAST * self.layout.rows
+        for place in np.flatnonzero(
+            np.isin(self.free, self.layout.indices(self.layout.bounded)[:_MOST_RAISED])
+        ):
+            if self.xp is not np or not total(self.at(energy, point[None], False).parts)[0] > limit:
+                break
+            points = (point + _RAISES[:, None] * (np.arange(len(point)) == place)).astype(point.dtype)
+            values = total(self.at(energy, points, False).parts)
+            point = (
+                points[np.argmax(values <= values.min() + limit)] if values.min() < values[0] / 2 else point
+            )
+        return point
 
     def scatter(self) -> Any:
         """Points about the typical one: itself, and then at distances from 1 to the prior's own sd."""

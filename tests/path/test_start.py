@@ -14,6 +14,8 @@ from scipy import special, stats
 
 from numpyro_gvi import GVI, BetaLoss, GammaLoss, Posterior, findings
 from numpyro_gvi.findings import MaxSteps
+from numpyro_gvi.path import solve
+from numpyro_gvi.problem.binding import bind
 from numpyro_gvi.reporting.live import Live
 from tests.models import (
     EPILEPSY,
@@ -254,3 +256,23 @@ def test_a_factor_does_not_take_all_the_noise_of_one_column(seed):
     table = fit(model, y).summary(["loading", "noise"])
     assert np.all(abs(table["mean"] - np.r_[loadings, [0.6] * 5]) < 3.5 * table["sd"])
     assert table["sd"].max() < 0.12
+
+
+def test_multiplied_latents_are_found_from_a_noise_that_is_far_too_small():
+    def model(x, y):
+        scales = numpyro.sample("scales", dist.HalfCauchy(1).expand([20]))
+        mean = numpyro.sample("mean", dist.Normal(0, 1e5)) + x @ (
+            numpyro.sample("tau", dist.HalfCauchy(1))
+            * scales
+            * numpyro.sample("z", dist.Normal().expand([20]))
+        )
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("sigma", dist.HalfCauchy(1))), obs=y)
+
+    random = np.random.default_rng(0)
+    x = random.normal(size=(200, 20))
+    y = 5e4 + x[:, :3] @ [2e4, -1e4, 5e3] + 3e3 * random.normal(size=200)
+    # The chains take a minute on a horseshoe, so this is the first stage.
+    problem = bind(GVI(model)._request(KEY), (x, y), {}, streams=True)
+    fitted = solve(problem.changed(rough=True)).own
+    found = fitted.layout.unpack(fitted.setting.params["auto_loc"])
+    assert np.exp(found["sigma"]) == pytest.approx(np.std(y - 5e4 - x[:, :3] @ [2e4, -1e4, 5e3]), rel=0.1)
