@@ -32,13 +32,9 @@ class Basin:
     nest: Nest | None = None
 
     @classmethod
-    def of_nest(cls, nest: Nest) -> Self:
-        return cls(nest.energy, *as_gaussian(nest), nest)
-
-    @classmethod
     def of_fit(cls, result: Result) -> Self:
         if result.nest:
-            return cls.of_nest(result.nest)
+            return cls(result.nest.energy, *as_gaussian(result.nest), result.nest)
         loc, root = gaussian_near(result)
         # A point guide has no width, and a search needs some to begin with.
         return cls(result.own.energy, loc, root if root.ndim == 2 else np.where(root > 0, root, 0.1))

@@ -17,6 +17,7 @@ from numpyro_gvi.foundation.steering import ON_HOST
 from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model import BoundModel
 from numpyro_gvi.tracing.model_run import ModelRun, to_support
+from numpyro_gvi.tracing.precise import precise
 from numpyro_gvi.tracing.top_level import top_level
 from numpyro_gvi.tracing.wide_prior import DOUBT, WIDENING, Extent, twin_of, written_law
 
@@ -62,7 +63,7 @@ def _written(run: ModelRun, layout: Layout, names: tuple[str, ...], point: Array
         site, own = run.sites[name], run.unconstrained(name)
         law, value = written_law(site["fn"]), site["value"]
         density, jacobian = (
-            law.log_prob(value),
+            precise(law).log_prob(value),
             to_support({"name": name, "fn": law}).log_abs_det_jacobian(own, value),
         )
         found[name] -= (density + jacobian).sum() / own.size if law.event_shape else density + jacobian

@@ -6,7 +6,6 @@ two steps give an independent draw in any number of coordinates. Only the energy
 kernels, which would compile it again, are not used.
 """
 
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,8 +115,8 @@ class Sampler:
         self.energy, self.frame, self.random, size = energy, frame, random, energy.layout.size
         self.metric = Whitening(np.zeros(size), np.ones(size), np.zeros(0, int), np.eye(0))
         self.step, self.path, self.acceptance = 0.7, _QUARTER, 0.85
-        #: The `ceiling` of the acceptance rate, once short steps have called for it.
-        self.most = 1.0
+        #: The most that rounding leaves of the acceptance rate. It is measured once steps are short.
+        self.ceiling: float | None = None
         #: Whether the last adaptation found little to learn.
         self.has_adapted = False
         #: The calls of the energy so far.
@@ -194,9 +193,8 @@ class Sampler:
         rise = total(parts) - np.median(self.energy.values(self.here.point))
         return bool(np.any((kept < min(_BASIN, self.here.kept.min())) & (rise < -np.log(odds))))
 
-    @cached_property
     @np.errstate(all="ignore")
-    def ceiling(self) -> float:
+    def _measure_ceiling(self) -> float:
         """The acceptance rate that the energy's rounding would leave even to exact paths."""
         ways = self.random.standard_normal(self._standard.shape)
 
@@ -211,7 +209,7 @@ class Sampler:
 
     @property
     def is_stopped_by_rounding(self) -> bool:
-        return self.most < self.acceptance and self.step < _SHORT**2
+        return (self.ceiling or 1.0) < self.acceptance and self.step < _SHORT**2
 
     def tune(self, count: int) -> tuple[Spot, Move]:
         """Take moves while the step size adapts. The arrays have the moves first, and then the chains."""
@@ -219,8 +217,9 @@ class Sampler:
         for place in range(count):
             moves.append(self.move())
             spots.append(self.here)
-            self.most = self.ceiling if self.step < _SHORT else self.most
-            error = moves[-1].acceptance_rate.mean() / self.most - self.acceptance
+            if self.ceiling is None and self.step < _SHORT:
+                self.ceiling = self._measure_ceiling()
+            error = moves[-1].acceptance_rate.mean() / (self.ceiling or 1.0) - self.acceptance
             self.step = min(self.step * np.exp(error * (2 if place < 4 or error < -0.5 else 1)), _QUARTER)
             steps.append(self.step)
         self.step = float(np.exp(np.mean(np.log(steps[count // 2 :]))))

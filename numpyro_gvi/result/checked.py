@@ -63,9 +63,9 @@ class Chains(NamedTuple):
     atom: Atom | None = None
 
     def thinned(self, most: int) -> "Chains":
-        """About ``most`` draws in all, or as many as there are."""
-        stride = max(1, self.points.shape[0] * self.points.shape[1] // most)
-        statistics = {name: values[:, ::stride] for name, values in self.statistics.items()}
-        starts = np.arange(0, self.points.shape[1], stride)
-        statistics["diverging"] = np.logical_or.reduceat(self.statistics["diverging"], starts, 1)
-        return self._replace(points=self.points[:, ::stride], statistics=statistics)
+        """``most`` draws in all, rounded up to whole chains, or as many as there are."""
+        count, length = self.points.shape[:2]
+        kept = np.arange(min(each := -(-most // count), length)) * max(length // each, 1)
+        statistics = {name: values[:, kept] for name, values in self.statistics.items()}
+        statistics["diverging"] = np.logical_or.reduceat(self.statistics["diverging"], kept, 1)
+        return self._replace(points=self.points[:, kept], statistics=statistics)

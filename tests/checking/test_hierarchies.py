@@ -100,9 +100,8 @@ def test_a_refined_posterior_does_what_any_does(refined, centred):
     assert refined.predict(KEY, num_samples=5)["y"].shape == (5, 8)
     np.testing.assert_array_equal(refined.observation_weights()["y"], 1)
     data = refined.to_inference_data(KEY, 320)
-    # Thinning leaves a draw more unless its stride divides the chains' length.
-    assert (shape := data["sample_stats"]["diverging"].shape) in ((32, 10), (32, 11))
-    assert data["posterior"]["theta"].shape == (*shape, 8) == data["log_likelihood"]["y"].shape
+    assert data["posterior"]["theta"].shape == (32, 10, 8) == data["log_likelihood"]["y"].shape
+    assert data["sample_stats"]["diverging"].shape == (32, 10)
     loo = refined.loo(KEY)
     assert float(loo.elpd if hasattr(loo, "elpd") else loo.iloc[0]) == pytest.approx(exact_loo(), abs=0.3)
     assert_right(Predictive(centred[0].guide, params=refined.params, num_samples=9000)(KEY)["tau"], 0.08)
