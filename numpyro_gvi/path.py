@@ -48,7 +48,7 @@ def solve(problem: Problem) -> Result:
     """One optimisation. Every fit, run and refit is a call of this."""
     begun, reached = begin(replace(problem, data=on_device(problem.data)))
     result = None
-    if looks_first(begun):
+    if has_looked := looks_first(begun):
         begun, reached = _from_afar(begun, reached)
     if goes_by_curvature(begun):
         result = None if holds_steps(begun) else by_curvature(begun, reached)
@@ -56,7 +56,7 @@ def solve(problem: Problem) -> Result:
         # A large model's rough start has no width.
         if result is None and isinstance(reached, Placement) and begun.stepper.layout.size > MOST_FOR_NEWTON:
             begun, reached = begin(begun.changed(init_state=None))
-    if result is None and not looks_first(begun):
+    if result is None and not has_looked:
         begun, reached = _from_afar(begun, reached)
     result = result or optimise(begun, as_state(begun.stepper, reached, begun.request.rng_key))
     return result.adding(*assess(result))

@@ -36,6 +36,7 @@ from numpyro_gvi.findings import (
     Unsettled,
 )
 from numpyro_gvi.fitting.far_minima import past_flat_ground
+from numpyro_gvi.fitting.far_start import can_look
 from numpyro_gvi.fitting.gaussian_fit import Settled, best_gaussian
 from numpyro_gvi.fitting.second_stage import nested_problem
 from numpyro_gvi.foundation.keys import host_random
@@ -61,8 +62,7 @@ def _nest_of(result: Result) -> Nest | None:
     if result.nest:
         return result.nest
     nest = nest_about(result.own.energy, *gaussian_near(result))
-    # A fit that began without a search has not looked afar either.
-    if nest and result.problem.request.start is None:
+    if nest and not can_look(result.problem.request.start):
         return past_flat_ground(Settled.of(nest), True)[0].nest or nest
     return nest
 

@@ -14,8 +14,8 @@ from numpyro_gvi.fitting.search import Start
 from numpyro_gvi.problem.binding import Problem
 from numpyro_gvi.problem.thinning import with_larger_batches
 
-# Of a subsampled plate.
-_MOST_ROWS = 2**18
+# A subsampled plate gets the rows that cost as much as so many of a regression's.
+_MOST_ROWS = 250_000
 
 
 def _energy_of(problem: Problem) -> tuple[Energy, float]:
@@ -23,28 +23,31 @@ def _energy_of(problem: Problem) -> tuple[Energy, float]:
 
     They stand only for themselves. Scaled up, their noise alone would make far minima.
     """
-    model, stream = with_larger_batches(problem.stepper.program.model, _MOST_ROWS), problem.stream
+    model, stream = problem.stepper.program.model, problem.stream
+    model = with_larger_batches(model, max(1, _MOST_ROWS * model.layout.rows // model.cost))
     times = math.prod(plate.size / plate.batch_size for plate in model.layout.plates)
     times = stream.size / stream.rows if stream else times
     return Energy.of(model, problem.objective, problem.data, {}, share=times), times
 
 
+def can_look(start: Start | None) -> bool:
+    """A large model's start has no correlations. Its look waits for a nest."""
+    return start is not None and start.root.ndim == 2 and bool(np.isfinite(start.root).all())
+
+
 def looks_first(problem: Problem) -> bool:
     """A robust loss is flat far away. A solver's gradient may be useless where the search ended."""
-    return problem.objective.redescends(problem.stepper.layout) or problem.stepper.program.model.has_solver
+    is_robust = problem.objective.redescends(problem.stepper.layout)
+    return (is_robust or problem.stepper.program.model.has_solver) and can_look(problem.request.start)
 
 
 def far_start(problem: Problem) -> Start | None:
     """None unless another minimum was found."""
     request, program, start = problem.request, problem.stepper.program, problem.request.start
     is_fresh = request.init_state is None and not request.init_params and request.until_settled
-    if not (start and is_fresh and has_fixed_energy(problem)) or component_count(program):
+    if not (is_fresh and can_look(start) and has_fixed_energy(problem)) or component_count(program):
         return None
     loc, root = (np.asarray(part, float) for part in start[:2])
-    # Where curvature has failed on a hierarchy, it would fail again.
-    has_shape = not request.takes_steps if program.layout.is_hierarchical else root.ndim == 2
-    if not has_shape or not np.isfinite(root).all():
-        return None
     energy, times = _energy_of(problem)
     if sites := robust_sites(program.model, problem.objective):
         energy = softened(energy, loc, sites)

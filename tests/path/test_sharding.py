@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from numpyro_gvi import BetaLoss
-from tests.models import KEY, PHONES, fit, regression
+from tests.models import KEY, PHONES, quiet_fit, regression
 
 SCRIPT = """
 import json, sys
@@ -21,18 +21,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 if sys.argv[1:]:
     address, rank = sys.argv[1], int(sys.argv[2])
     jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
-from numpyro_gvi import BetaLoss
 from tests.path.test_sharding import findings
-from tests.models import PHONES, fit, regression
+from tests.models import PHONES
 
 rows = NamedSharding(jax.make_mesh((jax.device_count(),), ("rows",)), PartitionSpec("rows"))
 own = (np.split(array, jax.process_count())[jax.process_index()] for array in PHONES)
 x, y = (jax.make_array_from_process_local_data(rows, part) for part in own)
-print(json.dumps([len(y.sharding.device_set), findings(fit(regression, x, y, loss=BetaLoss(0.5)))]))
+print(json.dumps([len(y.sharding.device_set), findings(x, y)]))
 """
 
 
-def findings(posterior):
+def findings(x, y):
+    """Of the guide. The check runs chains too, but a last digit can send those another way."""
+    posterior = quiet_fit(regression, x, y, loss=BetaLoss(0.5), refine=False)
     return {
         "summary": posterior.summary().to_numpy().tolist(),
         "weights": posterior.observation_weights()["y"].tolist(),
@@ -45,7 +46,7 @@ def assert_equal_one_device(devices, *ranks):
     options = {"cwd": Path(__file__).parents[2], "env": environment, "stdout": subprocess.PIPE}
     processes = [subprocess.Popen([sys.executable, "-c", SCRIPT, *rank], **options) for rank in ranks]
     try:
-        wanted = findings(fit(regression, *PHONES, loss=BetaLoss(0.5)))
+        wanted = findings(*PHONES)
         for process in processes:
             printed = process.communicate(timeout=900)[0]
             assert process.returncode == 0
