@@ -66,18 +66,23 @@ def _effective_sizes(layout: Layout, points: np.ndarray) -> dict[str, float]:
 
 def draw(contest: Contest, budget: float, progress_bar: bool = False) -> Drawn:
     with tqdm(desc="Sampling", unit=" moves", disable=not progress_bar, delay=1) as bar:
-        tuned = None
-        for tries in range(_RETRIES + _LAST_TRIES + 1):
+        # A frame that takes over late needs tries of its own.
+        tuned, earlier = None, list[Sampler]()
+        while True:
             while (sampler := contest.adapted(budget / 3, bar)) is not tuned:
                 (tuned := sampler).tune(_LAST_WINDOW)
-            price = price_of_a_call(sampler.energy, sampler.frame)
+            price, tries = price_of_a_call(sampler.energy, sampler.frame), earlier.count(sampler)
+            earlier.append(sampler)
             for drawn, moves in _looks(sampler, price, budget, bar):
                 is_early, least = tries < _RETRIES, min(drawn.effective.values())
-                is_rough = moves.diverging.mean() > _DIVERGING / (2 if is_early else 1)
+                is_rough = (
+                    moves.are_rough(_DIVERGING / 2) if is_early else moves.diverging.mean() > _DIVERGING
+                )
                 is_slow = is_early and len(moves.diverging) > 64 and least < _SLOW * moves.diverging.size
                 may_retry = tries < _RETRIES + _LAST_TRIES and not sampler.is_stopped_by_rounding
                 if (is_rough or is_slow) and may_retry and contest.spent < budget / 3:
-                    sampler.lengthen(2 if is_slow else 1, is_rough)
+                    # Rough chains are slow for sticking, which longer paths do not cure.
+                    sampler.lengthen(1 if is_rough else 2, is_rough)
                     sampler.tune(_LAST_WINDOW)
                     break
             else:

@@ -26,6 +26,8 @@ _LEAST_RATE = 0.25
 _MEDIAN_FOURTH_DIFFERENCE = 0.6745 * np.sqrt(70)
 # A move diverges if its energy rises by more than this, as in Stan.
 _DIVERGENT = 1000
+# A short path ends before that. So steps are also too long if this share of moves rises by so much.
+_TURNED_BACK, _STEEP = 0.01, 20
 # A point that keeps less of the rows is outside the fit's basin: a robust loss is nearly flat there.
 _BASIN = 1 / 3
 # Its rim is sought so many times as far out as the chains are.
@@ -52,6 +54,13 @@ class Move(NamedTuple):
     diverging: np.ndarray
     n_steps: np.ndarray
     step_size: np.ndarray
+
+    def are_rough(self, diverging: float) -> bool:
+        """Whether these moves may be kept out of some region, if such a share of them may diverge."""
+        return (
+            self.diverging.mean() > diverging
+            or np.mean(self.acceptance_rate < np.exp(-_STEEP)) > _TURNED_BACK
+        )
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
@@ -253,7 +262,7 @@ class Sampler:
         # A path of a radian leaves a correlation of cos 1. One of many chains needs few independent draws.
         turned = np.arccos(np.clip(slowest, 0, 0.99))
         growth = float(np.clip(1 / turned, 1, 3)) if moves.acceptance_rate.mean() > 0.5 else 1.0
-        growth = self.lengthen(growth, moves.diverging[len(moves.diverging) // 2 :].mean() > 0.005)
+        growth = self.lengthen(growth, Move(*(part[len(part) // 2 :] for part in moves)).are_rough(0.005))
         shift, change = (
             np.abs(old.standard(self.metric.centre[None]))[0],
             np.abs(np.log(self.metric.sd / old.sd)),

@@ -97,3 +97,17 @@ def test_ctrl_c_at_any_moment_after_the_first_estimate_keeps_it(monkeypatch):
             kept = interrupted_at(last)
         assert kept.status == "max_steps"
         assert np.all(np.abs(kept.summary()["mean"] - whole["mean"]) < 0.5 * whole["sd"])
+
+
+@pytest.mark.slow
+def test_chains_enter_a_tail_that_needs_shorter_steps():
+    def model(y):
+        x, z = numpyro.sample("x", dist.Normal()), numpyro.sample("z", dist.Normal(0, 100).expand([4]))
+        numpyro.sample("y", dist.Normal(z, 1 / (1 + 12 * jax.nn.sigmoid(6 * (x - 1.4)))), obs=y)
+
+    for key in KEYS:
+        posterior = fit(model, np.zeros(4), key=key)
+        moves = posterior.to_inference_data(key, 8192, groups="sample_stats")["sample_stats"]
+        # The rows say nothing of x, as z takes up any noise.
+        assert np.quantile(posterior.sample(key, 8192)["x"], 0.95) == pytest.approx(1.645, abs=0.25)
+        assert np.mean(moves["acceptance_rate"].values < np.exp(-20)) < 0.015
