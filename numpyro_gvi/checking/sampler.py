@@ -57,10 +57,8 @@ class Move(NamedTuple):
 
     def are_rough(self, diverging: float) -> bool:
         """Whether these moves may be kept out of some region, if such a share of them may diverge."""
-        return (
-            self.diverging.mean() > diverging
-            or np.mean(self.acceptance_rate < np.exp(-_STEEP)) > _TURNED_BACK
-        )
+        turned_back = np.mean(self.acceptance_rate < np.exp(-_STEEP))
+        return self.diverging.mean() > diverging or turned_back > _TURNED_BACK
 
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:

@@ -62,6 +62,7 @@ def _nest_of(result: Result) -> Nest | None:
     if result.nest:
         return result.nest
     nest = nest_about(result.own.energy, *gaussian_near(result))
+    # Only now can such a fit look for far minima.
     if nest and not can_look(result.problem.request.start):
         return past_flat_ground(Settled.of(nest), True)[0].nest or nest
     return nest

@@ -219,17 +219,14 @@ class Landscape:
 
     def with_room_for_rows(self, energy: Energy, point: Any) -> Any:
         """The point with its scales raised, if they are so far too small that rounding hides the priors."""
-        limit = _VAST * self.layout.rows
-        for place in np.flatnonzero(
-            np.isin(self.free, self.layout.indices(self.layout.bounded)[:_MOST_RAISED])
-        ):
+        limit, scales = _VAST * self.layout.rows, self.layout.indices(self.layout.bounded)[:_MOST_RAISED]
+        for way in self.free == scales[:, None]:
             if self.xp is not np or not total(self.at(energy, point[None], False).parts)[0] > limit:
                 break
-            points = (point + _RAISES[:, None] * (np.arange(len(point)) == place)).astype(point.dtype)
+            points = (point + _RAISES[:, None] * way).astype(point.dtype)
             values = total(self.at(energy, points, False).parts)
-            point = (
-                points[np.argmax(values <= values.min() + limit)] if values.min() < values[0] / 2 else point
-            )
+            if values.min() < values[0] / 2:
+                point = points[np.argmax(values <= values.min() + limit)]
         return point
 
     def scatter(self) -> Any:

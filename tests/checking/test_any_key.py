@@ -106,7 +106,7 @@ def test_chains_enter_a_tail_that_needs_shorter_steps():
         numpyro.sample("y", dist.Normal(z, 1 / (1 + 12 * jax.nn.sigmoid(6 * (x - 1.4)))), obs=y)
 
     for key in KEYS:
-        posterior = fit(model, np.zeros(4), key=key)
+        posterior = fit(model, np.zeros(4), key=key).refine(key, progress_bar=False)
         moves = posterior.to_inference_data(key, 8192, groups="sample_stats")["sample_stats"]
         # The rows say nothing of x, as z takes up any noise.
         assert np.quantile(posterior.sample(key, 8192)["x"], 0.95) == pytest.approx(1.645, abs=0.25)

@@ -1,4 +1,4 @@
-"""The choice among frames."""
+"""The choice among frames, and of their steps."""
 
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ import pytest
 from tqdm import tqdm
 
 from numpyro_gvi.checking import contest
+from numpyro_gvi.checking.sampler import Move
 
 ENERGY = SimpleNamespace(lanes=32, price=100, layout=SimpleNamespace(size=10))
 
@@ -41,3 +42,9 @@ def test_the_cheapest_draws_win(monkeypatch, prices, steps, winner, tried):
     leader = contest.Contest(ENERGY, frames, None).adapted(np.inf, tqdm(disable=True))
     assert leader.frame is frames[winner] and leader.has_adapted
     assert sum(frame.was_tried for frame in frames) == tried
+
+
+@pytest.mark.parametrize(("rise", "count", "is_rough"), [(30, 3, True), (30, 1, False), (5, 20, False)])
+def test_moves_that_a_steep_rise_turns_back_are_rough_though_none_diverges(rise, count, is_rough):
+    rates = np.where(np.arange(200) < count, np.exp(-rise), 0.9)
+    assert Move(rates, np.zeros(200, bool), np.ones(200), np.ones(200)).are_rough(0.005) == is_rough
