@@ -47,10 +47,8 @@ def _afar(result: Result, draws: np.ndarray) -> Iterator[Finding]:
     # Effects follow their scale, so they are not what tells the two apart.
     tops = result.own.layout.indices(result.own.layout.parentless)
     where = tops[np.argmax(np.abs(rival.loc - centre)[tops] / np.minimum(rival.sd, draws.std(0))[tops])]
-    if (
-        np.mean(np.abs(draws[:, where] - rival.loc[where]) < 2 * rival.sd[where])
-        < scipy.special.expit(-rival.rise) / 3
-    ):
+    near = min(2 * rival.sd[where], abs(rival.loc[where] - centre[where]) / 2)
+    if np.mean(np.abs(draws[:, where] - rival.loc[where]) < near) < scipy.special.expit(-rival.rise) / 3:
         remedy = "Give it a prior of the size that the data's unit calls for."
         yield _rival(result, rival.rise, where, rival.loc, centre, remedy)
 

@@ -50,12 +50,16 @@ def _origins(fit: Settled) -> Iterator[tuple[Any, np.ndarray]]:
         yield from dips(fit)
 
 
+def are_apart(one: Settled, other: Settled, places: Any = slice(None)) -> bool:
+    return bool(np.any((abs(other.loc - one.loc) > _APART * np.minimum(one.sd, other.sd))[places]))
+
+
 def far_fits(fit: Settled, nests: bool | None = None) -> Iterator[Settled]:
     """Other minima of the fit's energy, better or worse."""
     for places, point in _origins(fit):
         worst = fit.energy.values(fit.loc[None])[0] - fit.log_volume + _HOPELESS
         other = from_its_mode(fit.energy, point, fit.root / 10, nests, worst)
-        if other and np.any((abs(other.loc - fit.loc) > _APART * np.minimum(fit.sd, other.sd))[places]):
+        if other and are_apart(fit, other, places):
             yield other
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
 from numpyro_gvi.findings import Finding
-from numpyro_gvi.fitting.far_minima import best_afar, far_fits, softened
+from numpyro_gvi.fitting.far_minima import are_apart, best_afar, far_fits, softened
 from numpyro_gvi.fitting.gaussian_fit import Settled, from_its_mode
 from numpyro_gvi.fitting.search import Rival
 from numpyro_gvi.robust.drift import Drift
@@ -255,6 +255,9 @@ def screened(
     if (first := begun_at(loc, root)) is None:
         return None
     found, other = best_afar(first, afar, _cost)
-    rival = other and Rival(other.fit.loc, other.fit.sd, _cost(other) - _cost(found))
+    rival = None
+    # One that only leaves out other rows is for the power to judge.
+    if other and are_apart(found.fit, other.fit) and _is_among(other.weights, [found.weights]):
+        rival = Rival(other.fit.loc, other.fit.sd, _cost(other) - _cost(found))
     found = _with_mild_ones_back(_without_hidden_ones(found, convicted), convicted, unusual or {})
     return found._replace(rival=rival)

@@ -19,6 +19,8 @@ Rows = dict[str, np.ndarray]
 _SMALL_POWER = 0.1
 # Draws are so many, unless they would cost more than this in rows and coordinates.
 _MOST_DRAWS, _BUDGET = 256, 4e6
+# No draw's log-weight is further above the median one.
+_HEAVIEST = 3.0
 # A row's density is searched for a peak at draws that are so many times as wide.
 _REACH = 4.0
 # A peak that is further than so many sds explains no row.
@@ -135,7 +137,7 @@ class Surprises:
     def predictive(self) -> Rows:
         """With the fit's own uncertainty allowed for."""
         found = {}
-        for name, drawn in self._at(self.noise).items():
+        for name, drawn in self._at(self._widening * self.noise).items():
             drawn = (drawn.T + self._doubts).T
             # One draw may hit a narrow likelihood by luck, so the best is left out.
             drawn, limit = np.partition(drawn, 1, 0)[1:], most_by_chance(self.energy, name)
@@ -167,14 +169,18 @@ class Surprises:
         before, last = ends[np.arange(len(ends)), np.tile(tried, 2)].reshape(2, -1)
         return tried[(centres[tried] > before) & (before > last) & (last > limit)]
 
+    @property
+    def _widening(self) -> float:
+        """A small sample's predictions have heavy tails, which only wide draws reach. Half of them count."""
+        return 1.0 if self.fit.nest else 1 + 4 / (len(self.fit.loc) + 2)
+
     @cached_property
     def _doubts(self) -> np.ndarray:
-        """Minus the log of each draw's weight. The other rows may rule out some of a nest's draws."""
-        if self.fit.nest is None:
-            return np.zeros(len(self.noise), self.energy.dtype)
-        points, log_volumes, _ = self.frame(self.noise)
+        """Minus the log of each draw's weight. A nest's can only lose, where other rows rule them out."""
+        points, log_volumes, _ = self.frame(self._widening * self.noise)
         excess = self.fit.energy.values(points) - log_volumes - np.sum(self.noise**2, 1) / 2
-        doubts = np.nan_to_num(excess - np.nanmedian(excess), nan=1e30).clip(0, 1e30)
+        least = 0 if self.fit.nest else -_HEAVIEST
+        doubts = np.nan_to_num(excess - np.nanmedian(excess), nan=1e30).clip(least, 1e30)
         return (doubts + np.log(np.exp(-doubts).mean())).astype(self.energy.dtype)
 
     @cached_property

@@ -11,9 +11,13 @@ from numpyro import sample
 from scipy import integrate, optimize, special, stats
 
 from examples.benchmarks.clean_data import FURTHEST, LOSSES, NARROWEST, compare
-from numpyro_gvi import BetaLoss, GammaLoss, GVIError, LogLoss, findings
+from numpyro_gvi import GVI, BetaLoss, GammaLoss, GVIError, LogLoss, findings
+from numpyro_gvi.energy.energy import Energy
+from numpyro_gvi.fitting.gaussian_fit import from_its_mode
 from numpyro_gvi.path import solve
+from numpyro_gvi.problem.binding import bind
 from numpyro_gvi.robust.rescue import from_the_plain_fit
+from numpyro_gvi.robust.surprise import Surprises
 from tests.models import KEY, fit, normal_mean, quiet_fit, regression
 
 slow = pytest.mark.slow
@@ -307,3 +311,21 @@ def test_a_small_sample_keeps_its_tails(loss):
         by_least_squares = np.sqrt(np.linalg.lstsq(x[2:], y[2:])[1][0] / 15)
         sigma = np.median(quiet_fit(model, x, y, loss=loss).sample(KEY, 1000)["sigma"])
         assert sigma == pytest.approx(by_least_squares, rel=0.3), seed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_samples_surprises_have_students_tails(seed):
+    def model(x, y):
+        b = sample("b", dist.ImproperUniform(dist.constraints.real, (), (5,)))
+        sample("y", dist.Normal(x @ b, jnp.exp(sample("log_sigma", dist.Normal(0, 100)))), obs=y)
+
+    random = np.random.default_rng(seed)
+    x, y, is_in = random.normal(size=(20, 5)), random.normal(size=20), np.arange(20) > 0
+    b, (squares,) = np.linalg.lstsq(x[1:], y[1:])[:2]
+    widening = 1 + x[0] @ np.linalg.solve(x[1:].T @ x[1:], x[0])
+    y[0] = x[0] @ b + 3.5 * np.sqrt(widening * squares / 14)
+    problem = bind(GVI(model, loss=BetaLoss(0.5))._request(KEY), (x, y), {})
+    energy = Energy.of(problem.stepper.program.model, problem.objective, problem.data, {})
+    sound = from_its_mode(energy.log_loss({"y": 1.0 * is_in}), np.zeros(6), np.eye(6) / 4)
+    exact = 7 * np.log1p(3.5**2 / 14) + np.log(widening) / 2
+    assert Surprises(energy, ["y"], sound).predictive["y"][0] == pytest.approx(exact, abs=0.5)

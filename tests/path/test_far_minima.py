@@ -87,7 +87,8 @@ def test_groups_do_not_stand_in_for_an_intercept_with_a_heavy_tailed_prior():
 
 
 @pytest.mark.slow
-def test_a_far_minimum_of_like_mass_gets_a_note():
+@pytest.mark.parametrize("loss", [None, BetaLoss("auto")], ids=["plain", "robust"])
+def test_a_far_minimum_of_like_mass_gets_a_note(loss):
     x = 1e-4 * (NOISE[0] / NOISE[0].std())[:, None]
     rest = NOISE[1] - x @ np.linalg.lstsq(x, NOISE[1])[0]
     slopes = np.sinh(np.linspace(-12, 12, 4001))
@@ -99,7 +100,7 @@ def test_a_far_minimum_of_like_mass_gets_a_note():
 
     slope = optimize.brentq(lambda slope: mass_afar(slope) - 0.5, 1e3, 1e4)
     with pytest.warns(findings.RivalMinimum, match=r"b\[0\]"):
-        GVI(linear).fit(KEY, x, rest + slope * x[:, 0])
+        GVI(linear, loss=loss).fit(KEY, x, rest + slope * x[:, 0])
 
 
 @pytest.mark.slow
