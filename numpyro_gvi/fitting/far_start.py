@@ -32,7 +32,7 @@ def _energy_of(problem: Problem) -> tuple[Energy, float]:
 
 def can_look(start: Start | None) -> bool:
     """A large model's start has no correlations. Its look waits for a nest."""
-    return start is not None and start.root.ndim == 2 and bool(np.isfinite(start.root).all())
+    return start is not None and start.root.ndim == 2
 
 
 def looks_first(problem: Problem) -> bool:
@@ -48,6 +48,8 @@ def far_start(problem: Problem) -> Start | None:
     if not (is_fresh and can_look(start) and has_fixed_energy(problem)) or component_count(program):
         return None
     loc, root = (np.asarray(part, float) for part in start[:2])
+    if not np.isfinite(root).all():
+        return None
     energy, times = _energy_of(problem)
     if sites := robust_sites(program.model, problem.objective):
         energy = softened(energy, loc, sites)
