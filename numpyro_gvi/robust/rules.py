@@ -43,10 +43,9 @@ def rules_for(
         kept[name] = np.where(found.outliers[name], ordinary.get(name, 1.0), 1.0)
         # Under the β-loss, even a row with no weight left widens the noise a little. And one with a latent
         # of its own digs a narrow well in that latent's tail, which has no mass but slows the chains.
-        has_own = found.surprises.leverages[name] >= 1
-        is_dropped = (name in chosen) | has_own
-        surprises = np.where(has_own, found.surprises.at_centre[name], found.surprises.predictive[name])
-        log_weights = -float(losses[name].power) * surprises
+        is_dropped = (name in chosen) | (found.surprises.leverages[name] >= 1)
+        is_dropped &= ~found.doubtful.get(name, np.False_)
+        log_weights = -float(losses[name].power) * found.surprises.at_centre[name]
         kept[name] *= ~found.barred.get(name, np.False_)
         kept[name] *= ~((found.weights[name] <= _SOUND) & is_dropped & (log_weights < np.log(_IGNORED)))
     # A rule that changes no row is left out, so that such a fit compiles nothing new.

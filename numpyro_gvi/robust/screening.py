@@ -50,6 +50,8 @@ class Screened(NamedTuple):
     findings: tuple[Finding, ...] = ()
     #: Outliers that get no weight, however well they fit.
     barred: Rows = {}  # noqa: RUF012
+    #: Outliers that nearly came back. The loss alone decides their weight.
+    doubtful: Rows = {}  # noqa: RUF012
     rival: Rival | None = None
 
     @property
@@ -189,6 +191,7 @@ def _with_mild_ones_back(found: Screened, convicted: Rows, unusual: Rows) -> Scr
             mild[name] = own & (gains > 0)
         if cost < 0:
             return _iterated(energy, weights, (wider.loc, wider.root), convicted, None) or found
+        found = found._replace(doubtful=dict(mild)) if cost < np.log(_ODDS) else found
     return found
 
 
