@@ -132,10 +132,10 @@ class ScaleSearch:
         has its mode, however large the true effects are.
         """
         is_vague = np.linalg.norm(root, axis=1) > _WIDEST_DIFFERENCE
-        here = self.marginal(surrogate) if is_vague.any() else None
-        return np.array(
-            [self._lift(here, way) if here and way.any() else 0.0 for way in np.diag(1.0 * is_vague)]
-        )
+        if not is_vague.any():
+            return np.zeros(len(root))
+        here = self.marginal(surrogate)
+        return np.array([self._lift(here, way) if way.any() else 0.0 for way in np.diag(1.0 * is_vague)])
 
     def _lift(self, here: Marginal, way: np.ndarray) -> float:
         surrogate, last = here[:2]

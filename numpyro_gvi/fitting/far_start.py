@@ -12,7 +12,6 @@ from numpyro_gvi.fitting.initial_state import has_fixed_energy
 from numpyro_gvi.fitting.landscape import robust_sites
 from numpyro_gvi.fitting.search import Start
 from numpyro_gvi.problem.binding import Problem
-from numpyro_gvi.problem.thinning import with_larger_batches
 
 # A subsampled plate gets the rows that cost as much as so many of a regression's.
 _MOST_ROWS = 250_000
@@ -24,7 +23,7 @@ def _energy_of(problem: Problem) -> tuple[Energy, float]:
     They stand only for themselves. Scaled up, their noise alone would make far minima.
     """
     model, stream = problem.stepper.program.model, problem.stream
-    model = with_larger_batches(model, max(1, _MOST_ROWS * model.layout.rows // model.cost))
+    model = model.with_batches_of(max(1, _MOST_ROWS * model.layout.rows // model.cost))
     times = math.prod(plate.size / plate.batch_size for plate in model.layout.plates)
     times = stream.size / stream.rows if stream else times
     return Energy.of(model, problem.objective, problem.data, {}, share=times), times

@@ -69,8 +69,8 @@ def goes_by_curvature(problem: Problem) -> bool:
         return False
     joint, layout = frozen_at(objective.divergence).joint(), program.layout
     is_kl = joint is not None and joint[1].is_kl and not settling_step(objective)
-    is_whole = problem.stream is None and not layout.plates
-    return is_kl and is_whole and has_fixed_energy(problem) and layout.size > 0 and has_free_latents(layout)
+    has_latents = layout.size > 0 and has_free_latents(layout)
+    return is_kl and problem.is_whole and has_fixed_energy(problem) and has_latents
 
 
 def has_fixed_energy(problem: Problem) -> bool:

@@ -73,7 +73,7 @@ def work(jaxpr: Any) -> float:
 
 def body_of(equation: Any) -> Any:
     """The body of a ``jit`` or a ``scan``, whose variables match the equation's one to one; else None."""
-    bodies = [opened(value) for value in equation.params.values() if _is_jaxpr(value)]
+    bodies = [opened(own) for own in inner_jaxprs(equation)]
     counts = [(len(own.invars), len(own.outvars)) for own in (*bodies, equation)]
     return bodies[0] if len(bodies) == 1 and counts[0] == counts[1] else None
 

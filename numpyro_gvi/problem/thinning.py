@@ -1,7 +1,6 @@
 """A smaller copy of a tall problem, for the start."""
 
 import math
-from contextlib import suppress
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +14,12 @@ from numpyro_gvi.tracing.model import BoundModel
 _ROWS = 2000
 
 
-def with_larger_batches(model: BoundModel, rows: int) -> BoundModel:
-    """With up to so many rows in each subsampled plate, unless the arguments hold only a minibatch."""
-    plates = tuple(own._replace(batch_size=min(own.size, rows)) for own in model.layout.plates)
-    with suppress(TypeError, ValueError):
-        return model.with_batches(plates) if plates else model
-    return model
-
-
 def thinned(model: BoundModel, objective: Objective, data: Data) -> tuple[BoundModel, Objective, Data, float]:
     """The problem on at most a few thousand rows, with the share of the loss that those stand for."""
     layout = model.layout
     rows = max(_ROWS, 20 * layout.size)
     if layout.plates:
-        return with_larger_batches(model, rows), objective, data, 1.0
+        return model.with_batches_of(rows), objective, data, 1.0
     longest = max(size for site in layout.observed.values() for size in (1, *site.shape))
     if longest <= 2 * rows:
         return model, objective, data, 1.0

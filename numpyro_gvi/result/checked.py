@@ -65,7 +65,7 @@ class Chains(NamedTuple):
     def thinned(self, most: int) -> "Chains":
         """``most`` draws in all, rounded up to whole chains, or as many as there are."""
         count, length = self.points.shape[:2]
-        kept = np.arange(min(each := -(-most // count), length)) * max(length // each, 1)
+        kept = np.linspace(0, length, min(-(-most // count), length), endpoint=False).astype(int)
         statistics = {name: values[:, kept] for name, values in self.statistics.items()}
         statistics["diverging"] = np.logical_or.reduceat(self.statistics["diverging"], kept, 1)
         return self._replace(points=self.points[:, kept], statistics=statistics)

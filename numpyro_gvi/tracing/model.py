@@ -256,14 +256,18 @@ class BoundModel(Keyed):
         merged = {plate.name: plate for plate in (*self.plates, *plates)}
         return BoundModel(self.fn, self.template, self.data_shapes, tuple(merged.values()))
 
-    @cached_property
-    def whole(self) -> "BoundModel":
-        """The model over all rows; itself if its arguments hold only a minibatch."""
-        if self.layout.plates:
+    def with_batches_of(self, rows: int) -> "BoundModel":
+        """With up to so many rows in each subsampled plate; itself if its arguments hold only a minibatch."""
+        if plates := tuple(own._replace(batch_size=min(own.size, rows)) for own in self.layout.plates):
             self.verify()
             with suppress(TypeError, ValueError):
-                return self.with_batches(tuple(p._replace(batch_size=p.size) for p in self.layout.plates))
+                return self.with_batches(plates)
         return self
+
+    @cached_property
+    def whole(self) -> "BoundModel":
+        """The model over all rows, if its arguments hold them."""
+        return self.with_batches_of(max((plate.size for plate in self.layout.plates), default=0))
 
 
 def _computation(

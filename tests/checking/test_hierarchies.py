@@ -9,6 +9,7 @@ from numpyro.infer import Predictive
 from scipy import stats
 
 from numpyro_gvi import GVI, GVIError, Posterior, Renyi
+from numpyro_gvi.result.checked import Chains
 from tests.models import KEY, SCHOOL_EFFECTS, SCHOOL_ERRORS, eight_schools
 
 LEVELS = [0.05, 0.5, 0.95]
@@ -94,6 +95,17 @@ def test_refined_draws_are_right(refined):
     assert_right(refined.sample(KEY, 20_000)["tau"], 0.08)
     table = refined.summary()
     assert table["r_hat"].max() < 1.04 and table["ess"].min() > 500
+
+
+@pytest.mark.parametrize("length", [10, 19, 25, 100])
+def test_fewer_draws_come_from_the_whole_chain(length):
+    steps = np.tile(np.arange(length), (2, 1))
+    chains = Chains("", steps[..., None], {"diverging": steps == length - 3}, []).thinned(20)
+    kept = chains.points[0, :, 0]
+    gaps = np.diff(kept, append=length)
+    assert len(kept) == 10 and kept[0] == 0 and np.ptp(gaps) <= 1
+    # A divergence goes to the last draw that was kept before it.
+    assert kept[chains.statistics["diverging"][0]].tolist() == [kept[kept <= length - 3].max()]
 
 
 def test_a_refined_posterior_does_what_any_does(refined, centred):

@@ -5,13 +5,15 @@ import os
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from numpyro_gvi import BetaLoss
-from tests.models import KEY, PHONES, quiet_fit, regression
+from numpyro_gvi.findings import GuideMisfit
+from tests.models import KEY, PHONES, fit, regression
 
 SCRIPT = """
 import json, sys
@@ -33,7 +35,8 @@ print(json.dumps([len(y.sharding.device_set), findings(x, y)]))
 
 def findings(x, y):
     """Of the guide. The check runs chains too, but a last digit can send those another way."""
-    posterior = quiet_fit(regression, x, y, loss=BetaLoss(0.5), refine=False)
+    with warnings.catch_warnings(action="ignore", category=GuideMisfit):
+        posterior = fit(regression, x, y, loss=BetaLoss(0.5), refine=False)
     return {
         "summary": posterior.summary().to_numpy().tolist(),
         "weights": posterior.observation_weights()["y"].tolist(),
