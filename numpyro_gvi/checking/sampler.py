@@ -253,6 +253,9 @@ class Sampler:
         old, self.metric = self.metric, Whitening.of(flat.noise, flat.gradient, self.frame.top)
         self._standard = self.metric.standard(self.here.noise[others])
         self._settle(flat)
+        # Where the chains began, a cliff may have passed for rounding.
+        if (self.ceiling or 1.0) < self.acceptance:
+            self.ceiling = self._measure_ceiling()
         standard = self.metric.standard(flat.noise).reshape(spots.noise.shape)
         watched = self.metric.dense if len(self.metric.dense) else slice(None)
         memory = _memory(standard)

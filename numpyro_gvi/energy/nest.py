@@ -10,7 +10,7 @@ from numpyro_gvi.energy.scale_search import EXACT, MISLED, ScaleSearch
 from numpyro_gvi.energy.surrogate import Surrogate, measure
 
 _ROUNDS, _DRAWS = 16, 32
-_SIZES = np.array([0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4])
+_SIZES = np.array([0, 4.0**-5, 4.0**-4, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1, 2, 4])
 
 
 class Nest(NamedTuple):

@@ -61,6 +61,22 @@ def test_the_scales_wait_for_effects_that_are_far_from_their_rows():
     np.testing.assert_allclose(found, [np.log(mean / (1 - mean)), np.log(size)], atol=0.1)
 
 
+def test_effects_leave_rows_that_have_no_curvature_and_a_steep_slope():
+    def model(y):
+        tau = numpyro.sample("tau", dist.LogNormal(0, 1))
+        effects = numpyro.sample("effects", dist.Normal(0, tau).expand([GROUPS]))
+        numpyro.sample("y", dist.Binomial(40, logits=30 * effects), obs=y)
+
+    def summed_out(log):
+        grid = np.linspace(-6, 6, 601)[:, None]
+        rows = stats.binom.pmf(y, 40, special.expit(30 * np.exp(log) * grid)) * stats.norm.pdf(grid)
+        return log**2 / 2 - np.log(rows.sum(0)).sum()
+
+    y = np.round(40 * special.expit(SIZES))
+    best = optimize.minimize_scalar(summed_out, bounds=(-5, -2)).x
+    np.testing.assert_allclose(scales_of(model, y, np.r_[0, np.ones(GROUPS)]), [best], atol=0.05)
+
+
 def test_a_bounded_location_is_followed_along_its_curved_ridge():
     def model(y):
         exponent, tau = (
