@@ -19,7 +19,8 @@ from scipy.special import gammaln
 from numpyro_gvi.foundation.numerics import stirling_remainder
 from numpyro_gvi.foundation.pytree import is_traced
 from numpyro_gvi.losses.integrals.categories import log_sum_of_logits
-from numpyro_gvi.losses.integrals.poisson import SWITCH, log_poisson_sum, over_the_normal
+from numpyro_gvi.losses.integrals.poisson import SWITCH, log_poisson_sum, series_coefficients
+from numpyro_gvi.losses.integrals.polynomial import polynomial
 from numpyro_gvi.losses.integrals.route import FINITE_SUM, STABLE_SUM, Route, rule
 from numpyro_gvi.losses.integrals.special import EXTREME_ODDS, LOG_2PI
 
@@ -29,6 +30,7 @@ _COUNTS = np.arange(32)
 # So many angles cannot tell the total from one that is a period away. That is so many of its sds, or more.
 _ANGLES, _PERIOD = 10, 6.5
 _CENTRING_STEPS = 6
+_TAYLOR = [(-1) ** order / math.factorial(2 * order) for order in range(11)]
 # Rows times categories. Each takes some hundreds of floats at every draw, which should stay in the cache.
 _BLOCK = 512
 
@@ -93,6 +95,12 @@ def _centring(power: Array, total: Array, means: Array) -> Array:
     return jax.lax.fori_loop(0, _CENTRING_STEPS, step, jnp.zeros_like(means[..., :1]))
 
 
+def _cosine(angles: Array) -> Array:
+    """XLA's own would take half of the sum's time, as on a CPU it goes one number at a time."""
+    near = angles - 2 * np.pi * jnp.round(angles / (2 * np.pi))
+    return polynomial(jnp.asarray(_TAYLOR), near * near)
+
+
 @jax.jit
 def _by_inversion(power: Array, total: Array, log_factor: Array, shares: Array) -> Array:
     c = 1 + power
@@ -102,15 +110,16 @@ def _by_inversion(power: Array, total: Array, log_factor: Array, shares: Array) 
     is_small = rates < SWITCH
     small, large = jnp.where(is_small, rates, 1.0)[..., None], jnp.where(is_small, SWITCH, rates)
 
-    # A count's characteristic function is a sum of its first terms, or the series at a complex rate.
+    # A count's characteristic function is a sum of waves: its first terms, or the series at a complex rate.
     terms = jnp.exp(c * (_COUNTS * jnp.log(small) - small - gammaln(_COUNTS + 1)))
-    phases = _COUNTS[:, None] * angles[..., None, :]
-    waves = jnp.matmul(terms, jnp.concatenate([jnp.cos(phases), jnp.sin(phases)], -1), precision="highest")
-    turned = (1 / large[..., None]) * jnp.exp(-1j * (angles[..., None, :] / c))
-    factors = jnp.where(
-        is_small[..., None], jax.lax.complex(*jnp.split(waves, 2, -1)), over_the_normal(turned, c)
-    )
     sizes = stop_gradient(jnp.where(is_small, terms.sum(-1), 1.0))
+    series = jnp.stack(
+        [own * (1 / (c * large)) ** order for order, own in enumerate(series_coefficients(c))], -1
+    )
+    amplitudes = jnp.concatenate([terms * (is_small / sizes)[..., None], series * ~is_small[..., None]], -1)
+    multiples = jnp.append(1.0 * _COUNTS, -np.arange(series.shape[-1]) / c)[:, None]
+    waves = _cosine(multiples * jnp.tile(angles, 2)[..., None, :] - np.repeat([0, np.pi / 2], _ANGLES))
+    factors = jax.lax.complex(*jnp.split(jnp.matmul(amplitudes, waves, precision="highest"), 2, -1))
     log_sizes = jnp.where(is_small, jnp.log(sizes), -(power * (LOG_2PI + jnp.log(large)) + jnp.log(c)) / 2)
 
     # The series' leading factors are multiplied by hand, as their phases nearly cancel the total's.
@@ -120,6 +129,6 @@ def _by_inversion(power: Array, total: Array, log_factor: Array, shares: Array) 
     phase = of_large * (c * jnp.sin(angles / c) - angles)
     phase += angles * (surplus - of_small - how_many * power / (2 * c))
     leading = jnp.exp(jax.lax.complex(-2 * c * of_large * jnp.sin(angles / (2 * c)) ** 2, phase))
-    chance = jnp.sum(2 / period * jnp.real(leading * jnp.prod(factors * (1 / sizes[..., None]), -2)), -1)
+    chance = jnp.sum(2 / period * jnp.real(leading * jnp.prod(factors, -2)), -1)
     log_poisson = total * log_factor - surplus - (LOG_2PI + jnp.log(total)) / 2 - stirling_remainder(total)
     return log_sizes.sum(-1) + jnp.log(chance) - c * log_poisson[..., 0]

@@ -5,6 +5,7 @@ on the power alone, so small rates use Horner's rule, and large ones the asympto
 """
 
 import math
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -41,16 +42,22 @@ def log_poisson_sum(rate: Any, power: Any, first: int) -> Array:
     log_ratio = jnp.log(rate) - math.log(SWITCH)
     log_x = c * jnp.where(is_small, log_ratio, 0.0)
     series = polynomial(jnp.exp(c * (_LOG_TERMS[first:] - _OFFSET)), jnp.exp(log_x))
-    log_value = jnp.log(
-        jnp.where(is_small, series, over_the_normal(1 / jnp.where(is_small, SWITCH, rate), c))
-    )
+    log_value = jnp.log(jnp.where(is_small, series, _over_the_normal(jnp.where(is_small, SWITCH, rate), c)))
     normal = -(power * (LOG_2PI + math.log(SWITCH) + log_ratio) + jnp.log1p(power)) / 2
     return log_value + jnp.where(is_small, first * log_x + c * (_OFFSET - rate), normal)
 
 
-def over_the_normal(inverse_rate: Array, c: Any) -> Array:
-    """The ratio to the Normal's integral (Gaunt, Iyengar, Olde Daalhuis and Simsek, 2019)."""
-    s, w = c * c, inverse_rate * (1 / c)
+def series_coefficients(c: Any) -> tuple[Any, ...]:
+    """Of the ratio to the Normal's integral, in powers of ``1 / (c rate)``.
+
+    See Gaunt, Iyengar, Olde Daalhuis and Simsek (2019).
+    """
+    s = c * c
     third = (11237 + s * (5 * s - 298)) / 414720
     fourth = (2482411 + s * (s * (5 * s - 1887) - 241041)) / 39813120
-    return 1 + (s - 1) * w * (1 / 24 + w * ((s + 23) / 1152 + w * (third + w * fourth)))
+    return 1.0, *((s - 1) * own for own in (1 / 24, (s + 23) / 1152, third, fourth))
+
+
+def _over_the_normal(rate: Array, c: Any) -> Array:
+    inverse = 1 / (c * rate)
+    return reduce(lambda higher, own: own + inverse * higher, series_coefficients(c)[::-1])
