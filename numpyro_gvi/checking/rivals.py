@@ -11,6 +11,7 @@ from numpyro_gvi.fitting.candidates import APART, AT_REST, MOST_FOR_MANY_STARTS
 from numpyro_gvi.fitting.landscape import Landscape, has_free_latents
 from numpyro_gvi.fitting.search import find_start
 from numpyro_gvi.guides.default import DefaultGuide
+from numpyro_gvi.losses.row_rules import DISCOUNTED
 from numpyro_gvi.problem.thinning import thinned
 from numpyro_gvi.result.finished import Result
 from numpyro_gvi.tracing.contamination import outlying_names
@@ -24,6 +25,21 @@ def _has_ridge(result: Result, point: np.ndarray, fit: np.ndarray) -> bool:
     """A search that holds some scales, or that stalls, may end on the slope of the fit's own minimum."""
     energies = result.own.energy.values(point + np.linspace(0, 1, 32)[:, None] ** 2 * (fit - point))
     return bool(energies.max() > energies[0] + AT_REST)
+
+
+def _only_gives_up_rows(result: Result, point: np.ndarray) -> bool:
+    """A small group's latent may leave for a wide prior. The screening has found those rows sound."""
+    if not result.screened:
+        return False
+    rows = result.own.energy.at(point[None]).rows
+    theirs, ours = (
+        np.concatenate([np.ravel(own(name) & (rows[name].counts[0] > 0)) for name in result.screened])
+        for own in (
+            lambda k: rows[k].log_weights[0] < np.log(DISCOUNTED),
+            lambda k: result.rows[k].discounted,
+        )
+    )
+    return bool(np.all(theirs >= ours) and np.any(theirs > ours))
 
 
 def _rival(
@@ -98,8 +114,8 @@ def rival_minimum(result: Result, draws: np.ndarray | None = None) -> Iterator[F
     rivals = np.flatnonzero(
         apart & (distances > APART + distances[nearest]) & (scores < scores[nearest] + _MARGIN)
     )
-    ranked = rivals[np.argsort(scores[rivals])]
-    rival = next((k for k in ranked if _has_ridge(result, minima[k], places[gaps[k].argmin()])), None)
+    candidates = (k for k in rivals[np.argsort(scores[rivals])] if not _only_gives_up_rows(result, minima[k]))
+    rival = next((k for k in candidates if _has_ridge(result, minima[k], places[gaps[k].argmin()])), None)
     if rival is None:
         return
     where = int(np.argmax(np.abs(minima[rival] - minima[nearest]) / np.linalg.norm(root, axis=1)))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numpyro_gvi.energy.energy import Energy
-from numpyro_gvi.robust.surprise import Rows, Surprises, surprises_at
+from numpyro_gvi.robust.surprise import Rows, Surprises
 
 
 class Drift:
@@ -32,7 +32,5 @@ class Drift:
 
     def surprises(self) -> tuple[Rows, Rows]:
         """`Surprises.predictive` and `Surprises.at_centre`, where the steps have led."""
-        first = self._surprises
-        found = surprises_at(first.energy, first.sites, first.frame(self._shift[None]).points)
-        centre = {name: own[0] for name, own in found.items()}
+        centre = {name: own[0] for name, own in self._surprises.at(self._shift[None]).items()}
         return {name: own * self._unexplained[name] for name, own in centre.items()}, centre

@@ -8,7 +8,7 @@ import numpy as np
 
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.robust.screening import Screened
-from numpyro_gvi.robust.surprise import Rows
+from numpyro_gvi.robust.surprise import Rows, width_of
 
 # In nats: what the rows that inform a latent must gain together, for it to stay with them under any prior.
 _HOLD = 16.0
@@ -28,8 +28,9 @@ def _trusted(found: Screened, name: str, power: float, is_rounded: bool) -> np.n
     if is_rounded or found.fit.energy.layout.has_a_latent_for_each_value(name):
         return 1.0 * is_sound
     together = _BIAS * leverages[is_sound].sum() / math.sqrt(max(is_sound.sum(), 1))
-    # A row gains about 1 / power, and a latent rests on about 1 / leverage rows.
-    return is_sound * (1 - 1 / np.maximum(power * np.maximum(_HOLD * leverages, together), 1))
+    # A row gains about 1 / power, however many values it has. A latent rests on about 1 / leverage values.
+    alone = _HOLD * leverages * width_of(found.fit.energy, name)
+    return is_sound * (1 - 1 / np.maximum(power * np.maximum(alone, together), 1))
 
 
 def rules_for(

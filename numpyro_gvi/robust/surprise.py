@@ -17,6 +17,8 @@ Rows = dict[str, np.ndarray]
 
 # At a power this small, a row's log-weight over the power is its log-density less the typical one.
 _SMALL_POWER = 0.1
+# That of Student's t with a quarter of a degree of freedom. More is rounding.
+_HEAVIEST_TAIL = 3.0
 # Draws are so many, unless they would cost more than this in rows and coordinates.
 _MOST_DRAWS, _BUDGET = 256, 4e6
 # No draw's log-weight is further above the median one.
@@ -43,19 +45,44 @@ _SOUND_AT_THE_CUT = 0.5
 MILD = 3.0
 
 
-def surprises_at(energy: Energy, sites: list[str], points: np.ndarray) -> Rows:
-    """How far each row's log-density is below a typical one: z²/2 for a Normal. NaN where it is masked."""
-    found = energy.with_power(sites, _SMALL_POWER).at(
+def _shortfalls(energy: Energy, sites: list[str], points: np.ndarray, power: float = _SMALL_POWER) -> Rows:
+    found = energy.with_power(sites, power).at(
         points, lambda all_: {name: (all_.rows[name].log_weights, all_.rows[name].counts) for name in sites}
     )
     return {
         name: np.where(
             counts > 0,
-            width_of(energy, name) / 2 - np.nan_to_num(own, nan=-1e30).clip(-1e30, 1e30) / _SMALL_POWER,
+            width_of(energy, name) / 2 - np.nan_to_num(own, nan=-1e30).clip(-1e30, 1e30) / power,
             np.nan,
         )
         for name, (own, counts) in found.items()
     }
+
+
+def _heaviness(energy: Energy, point: np.ndarray, shortfalls: Rows) -> dict[str, float]:
+    """How much more a site's log-density varies by chance than `chances` assumes: 1.6 times for a Cauchy.
+
+    The typical log-density rises with the power, at half of that variance.
+    """
+    found = {}
+    for name, own in _shortfalls(energy, list(shortfalls), point[None], 2 * _SMALL_POWER).items():
+        rise = np.ma.filled(np.ma.median(np.ma.masked_invalid(own[0] - shortfalls[name][0])), 0)
+        powers = _SMALL_POWER * np.array([1, 2])
+        assumed = (width_of(energy, name) + 1) / 2 * np.subtract(*np.log1p(powers) / powers)
+        found[name] = math.sqrt(np.clip(rise / assumed, 1, _HEAVIEST_TAIL**2))
+    return found
+
+
+def surprises_at(
+    energy: Energy, sites: list[str], points: np.ndarray, heaviness: dict[str, float] | None = None
+) -> Rows:
+    """How far each row's log-density is below a typical one: z²/2 for a Normal. NaN where it is masked.
+
+    A heavy tail's count for less, by a ``heaviness`` that is the first point's unless it is given.
+    """
+    found = _shortfalls(energy, sites, points)
+    heaviness = heaviness or _heaviness(energy, points[0], found)
+    return {name: own / heaviness[name] for name, own in found.items()}
 
 
 def width_of(energy: Energy, name: str) -> int:
@@ -115,8 +142,15 @@ class Surprises:
         pairs = max(1, int(min(_MOST_DRAWS, _BUDGET / energy.effort)) // (2 * energy.lanes)) * energy.lanes
         self.noise = even_noise(pairs, len(fit.loc), signs=False)
 
-    def _at(self, noise: np.ndarray) -> Rows:
-        return surprises_at(self.energy, self.sites, self.frame(noise).points)
+    @cached_property
+    def _centre(self) -> tuple[Rows, dict[str, float]]:
+        points = self.frame(0 * self.noise[:1]).points
+        found = _shortfalls(self.energy, self.sites, points)
+        return found, _heaviness(self.energy, points[0], found)
+
+    def at(self, noise: np.ndarray) -> Rows:
+        """At these places in the fit's frame."""
+        return surprises_at(self.energy, self.sites, self.frame(noise).points, self._centre[1])
 
     @property
     def with_scales_held(self) -> np.ndarray:
@@ -126,18 +160,19 @@ class Surprises:
 
     @cached_property
     def at_centre(self) -> Rows:
-        return {name: own[0] for name, own in self._at(0 * self.noise[:1]).items()}
+        found, heaviness = self._centre
+        return {name: own[0] / heaviness[name] for name, own in found.items()}
 
     @cached_property
     def mean(self) -> Rows:
-        return {name: own.mean(0, float) for name, own in self._at(self.with_scales_held).items()}
+        return {name: own.mean(0, float) for name, own in self.at(self.with_scales_held).items()}
 
     @cached_property
     @np.errstate(all="ignore")
     def predictive(self) -> Rows:
         """With the fit's own uncertainty allowed for."""
         found = {}
-        for name, drawn in self._at(self._widening * self.noise).items():
+        for name, drawn in self.at(self._widening * self.noise).items():
             drawn = (drawn.T + self._doubts).T
             # One draw may hit a narrow likelihood by luck, so the best is left out.
             drawn, limit = np.partition(drawn, 1, 0)[1:], most_by_chance(self.energy, name)
@@ -165,7 +200,7 @@ class Surprises:
             return tried
         places = self._along_lines[1][name][:, rows][:, tried]
         ways = -places.T @ self.with_scales_held / (_REACH * len(places))
-        ends = self._at(np.vstack([0.9 * _FURTHEST * ways, _FURTHEST * ways]))[name][:, rows]
+        ends = self.at(np.vstack([0.9 * _FURTHEST * ways, _FURTHEST * ways]))[name][:, rows]
         before, last = ends[np.arange(len(ends)), np.tile(tried, 2)].reshape(2, -1)
         return tried[(centres[tried] > before) & (before > last) & (last > limit)]
 
@@ -186,14 +221,17 @@ class Surprises:
     @cached_property
     def _along_lines(self) -> tuple[Rows, Rows]:
         """The surprises at wide draws, and how many sds each draw moves a row's prediction away from it."""
-        far, near = (self._at(reach * self.with_scales_held) for reach in (_REACH, 1 / _REACH**2))
+        far, near = (self.at(reach * self.with_scales_held) for reach in (_REACH, 1 / _REACH**2))
         slopes = {name: own - own[np.arange(len(own)) ^ 1] for name, own in near.items()}
         return far, {name: _REACH * own / own.std(0) for name, own in slopes.items()}
 
     @cached_property
     @np.errstate(all="ignore")
     def leverages(self) -> Rows:
-        """The variance of each row's prediction over that of its noise: 1 / n for one of n equal rows."""
+        """The variance of each row's prediction over that of its noise: 1 / n for one of n equal rows.
+
+        That of a row of several values is their mean.
+        """
         found: dict[str, Any] = {}
         for name, mean in self.mean.items():
             rise = 2 * (mean - self.at_centre[name])

@@ -17,7 +17,7 @@ from numpyro_gvi.fitting.gaussian_fit import from_its_mode
 from numpyro_gvi.path import solve
 from numpyro_gvi.problem.binding import bind
 from numpyro_gvi.robust.rescue import from_the_plain_fit
-from numpyro_gvi.robust.surprise import Surprises
+from numpyro_gvi.robust.surprise import Surprises, chances, surprises_at
 from tests.models import KEY, fit, normal_mean, quiet_fit, regression
 
 slow = pytest.mark.slow
@@ -329,3 +329,25 @@ def test_a_small_samples_surprises_have_students_tails(seed):
     sound = from_its_mode(energy.log_loss({"y": 1.0 * is_in}), np.zeros(6), np.eye(6) / 4)
     exact = 7 * np.log1p(3.5**2 / 14) + np.log(widening) / 2
     assert Surprises(energy, ["y"], sound).predictive["y"][0] == pytest.approx(exact, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    "family", [dist.Cauchy, *(pytest.param(partial(dist.StudentT, df), marks=slow) for df in (0.5, 2.0))]
+)
+def test_a_heavy_tail_has_no_more_outliers_than_chance_allows(family):
+    def model(y):
+        sample("y", family(sample("mu", dist.Normal(0, 10)), sample("sigma", dist.LogNormal())), obs=y)
+
+    y = np.asarray(family(0.0, 1.0).sample(KEY, (20_000,)))
+    problem = bind(GVI(model, loss=BetaLoss(0.5))._request(KEY), (y,), {})
+    energy = Energy.of(problem.stepper.program.model, problem.objective, problem.data, {})
+    found = chances(energy, "y", surprises_at(energy, ["y"], np.zeros((1, 2)))["y"][0])
+    # With an exponential tail's chances, a Cauchy has 14 times too many at this level.
+    assert 0.2 < np.mean(found < 1e-3) / 1e-3 < 3
+
+
+@slow
+@pytest.mark.parametrize(("index", "loss"), [(4, "β = 0.5"), (7, "β = 0.25")])
+def test_a_small_group_of_vectors_has_no_rival_at_its_prior(index, loss):
+    (record,) = compare("MultivariateNormal", index, {loss: LOSSES[loss]})
+    assert not record["notes"] and record["shift"] < FURTHEST and record["width"] > NARROWEST
