@@ -46,7 +46,7 @@ from numpyro_gvi.result.serving import serve
 from numpyro_gvi.robust.automatic_power import POWERS
 from numpyro_gvi.storage.restored import Restored
 from numpyro_gvi.storage.snapshot import content_of
-from numpyro_gvi.tracing.row_names import index_for, row_labels
+from numpyro_gvi.tracing.row_names import row_labels
 
 
 @undebugged
@@ -369,9 +369,7 @@ class Posterior(Printed):
         if not args and not kwargs:
             return Influence(self._response, name, self._live.indices[name])
         model, data = self._live.bound_model(args, kwargs)
-        columns = row_labels(args, kwargs)
-        new = self._response.new_rows(name, model.whole, data, columns)
-        return Influence(self._response, name, index_for(new[1], None, columns), new)
+        return Influence(self._response, name, None, (model.whole, data, row_labels(args, kwargs)))
 
     @cached_property
     def _response(self) -> LinearResponse:

@@ -13,7 +13,9 @@ from numpyro_gvi.reporting.axes import as_text, new_axes
 from numpyro_gvi.reporting.linear_response import LinearResponse
 from numpyro_gvi.reporting.plots import draw_rows, name_rows, select
 from numpyro_gvi.reporting.text import Page, Printed
-from numpyro_gvi.tracing.row_names import flat_labels
+from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.model import BoundModel
+from numpyro_gvi.tracing.row_names import Columns, flat_labels, index_for
 
 _SHOWN, _PLOTTED = 10, 4
 
@@ -50,19 +52,23 @@ class Influence(Printed):
         response: LinearResponse,
         site: str,
         index: np.ndarray | None,
-        new: tuple[np.ndarray, np.ndarray] | None = None,
+        new: tuple[BoundModel, Data, Columns] | None = None,
     ) -> None:
         import pandas as pd
 
-        own, in_data = response.rows[site], response.shares[site] > 0
-        slopes, counted = (own, in_data) if new is None else new
-        self._response, self._site, self._is_new = response, site, new is not None
-        self._moves = -slopes[:, counted].T.astype(float)
-        self._rows, self._mean_move = int(in_data.sum()), -own[:, in_data].mean(1, dtype=float)
-        index = flat_labels(counted, index)
-        self.effects = pd.DataFrame(self._moves @ response.means, index, response.labels)
+        self._response, self._site, self._new, self._is_new = response, site, new, new is not None
+        moves, mean_move, counted = self._moves(response)
+        self._rows = int(np.sum(response.shares[site] > 0))
+        index = flat_labels(counted, index_for(counted, None, new[2]) if new else index)
+        self.effects = pd.DataFrame(moves @ response.means, index, response.labels)
         self.standardized = self.effects / np.where(response.sd > 0, response.sd, np.inf)
-        self.function = self._rows * (self.effects - self._mean_move @ response.means)
+        self.function = self._rows * (self.effects - mean_move @ response.means)
+
+    def _moves(self, response: LinearResponse) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """In the response's steps: each row's, and the mean of the data's. Then which rows count."""
+        own, in_data = response.rows[self._site], response.shares[self._site] > 0
+        slopes, counted = response.new_rows(self._site, *self._new) if self._new else (own, in_data)
+        return -slopes[:, counted].T.astype(float), -own[:, in_data].mean(1, dtype=float), counted
 
     def density(self, rng_key: Array, num_samples: int = 1000) -> tuple[dict[str, Array], np.ndarray]:
         """The posterior influence function, over the posterior's density: ``d log q(θ) / dε``.
@@ -75,13 +81,15 @@ class Influence(Printed):
             Of shape ``(num_samples, rows)``. For a Gibbs posterior it is ``-n (g - E_q g)``, where g is the
             row's weighted loss less the mean over the data.
         """
-        if self._response.holds_scales:
+        if self._response.has_too_many_scales:
             raise GVIError(
                 "The influence on the density needs the guide's scales to respond, and they are too many. "
                 "Use the influence on the means, in effects and function."
             )
-        draws, slopes = self._response.log_density_slopes(checked(rng_key), count(num_samples, "num_samples"))
-        return draws, self._rows * slopes.T @ (self._moves - self._mean_move).T
+        rng_key, num_samples = checked(rng_key), count(num_samples, "num_samples")
+        draws, slopes = self._response.with_scales.log_density_slopes(rng_key, num_samples)
+        moves, mean_move, _ = self._moves(self._response.with_scales)
+        return draws, self._rows * slopes.T @ (moves - mean_move).T
 
     def _most_moved(self, most: int) -> list[str]:
         return list(self.standardized.abs().max().nlargest(most).index)
@@ -143,6 +151,6 @@ class Influence(Printed):
         )
         notes += [
             "The guide's scales are too many to follow, and were held fixed."
-        ] * self._response.holds_scales
+        ] * self._response.has_too_many_scales
         shown = [label for label in table if label in self._most_moved(6)]
         return Page(heading, table[shown].round(3), notes)

@@ -41,6 +41,9 @@ from numpyro_gvi.tracing.row_names import Columns
 _MOST_PARAMETERS = 600
 # Draws for each coordinate, and what the Hessian may cost in draws times parameters times the data's size.
 _FOR_EACH, _MOST_WORK = 4, 1e10
+# Beyond this cost, about two seconds, the scales respond only on request. Among so many rows they hardly
+# move the means.
+_MOST_UNASKED = 2e9
 # In sds of the posterior.
 _STEP = 0.1
 # Differences of float32 gradients cannot resolve a curvature below this share of the largest.
@@ -164,18 +167,21 @@ def _new_parts(fitted: Fitted, name: str, old: Observation, new: Observation, ke
 class LinearResponse:
     """A fit, linearised in the weights of rows. Its *steps* are changes of the parameters with H = 1."""
 
-    def __init__(self, fitted: Fitted, progress_bar: bool = False) -> None:
+    def __init__(self, fitted: Fitted, progress_bar: bool = False, needs_scales: bool = False) -> None:
         _check(fitted)
         self._shows_progress = progress_bar
         self.fitted, names = fitted, _free_names(fitted)
-        self.holds_scales = len(names) < len(fitted.program.param_shapes)
+        self.has_too_many_scales = len(names) < len(fitted.program.param_shapes)
         parameters, rows = _size(fitted, names), fitted.layout.rows + fitted.layout.size
         count = draws_within(3e7 / (rows * parameters), 64, 2048)
         count = max(count, _FOR_EACH * fitted.program.pieces.noise_size)
         self.noise = self._ample_noise = _matched_noise(fitted, count)
+        work = rows + sum(map(np.size, fitted.data))
+        is_costly = count * parameters * work > _MOST_UNASKED
+        self.holds_scales = self.has_too_many_scales or (is_costly and not needs_scales)
         # So many rows make the loss quadratic. Slopes in the means alone then vary little from draw to draw,
         # and those in the scales need only a pair of draws for each coordinate.
-        affordable = _MOST_WORK / (parameters * (rows + sum(map(np.size, fitted.data))))
+        affordable = _MOST_WORK / (parameters * work)
         fewest = 16 if self.holds_scales else fitted.program.pieces.noise_size // 4 * 8 + 8
         if (fewer := max(fewest, int(affordable) // 16 * 16)) < count:
             self.noise = _matched_noise(fitted, fewer)
@@ -185,6 +191,10 @@ class LinearResponse:
             np.asarray, _row_and_mean_slopes(fitted, self.noise, self.steps)
         )
         _require_finite(self.rows)
+
+    @cached_property
+    def with_scales(self) -> "LinearResponse":
+        return LinearResponse(self.fitted, self._shows_progress, True) if self.holds_scales else self
 
     @cached_property
     def sd(self) -> np.ndarray:
@@ -208,7 +218,7 @@ class LinearResponse:
     def _basis(self) -> np.ndarray:
         """Changes of the parameters that each move the posterior by about one sd."""
         program = self.fitted.program
-        if self.holds_scales and type(program.guide) is DefaultGuide and not program.model_params:
+        if self.has_too_many_scales and type(program.guide) is DefaultGuide and not program.model_params:
             root = gaussian_parts(self.fitted.setting.params)[1]
             return np.diag(root) if root.ndim == 1 else root.T
         metric = np.array(_metric(self.fitted, self._ample_noise), float)
@@ -224,6 +234,9 @@ class LinearResponse:
             rows = _row_and_mean_slopes(self.fitted, self.noise, ways)[0].values()
             scores = np.hstack([np.asarray(part, float).reshape(len(own), -1) for part in rows])
             metric[np.ix_(own, own)] += scores @ scores.T
+        if self.holds_scales:
+            responds = ~np.isin(self._owners(), [slot.scale for slot in slots_of(program)])
+            metric *= np.outer(responds, responds)
         lengths = np.sqrt(np.where(metric.diagonal() > 0, metric.diagonal(), np.inf))
         sizes, ways = np.linalg.eigh((metric + metric.T) / 2 / np.outer(lengths, lengths))
         moves = sizes > 10 * np.finfo(self.noise.normal.dtype).eps

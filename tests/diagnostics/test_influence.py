@@ -138,3 +138,20 @@ def test_tall_data_have_the_least_squares_effects():
     exact = gain * (y - x @ (gain.T @ y))[:, None]
     found = fit(regression, x, y).influence().effects.iloc[:, :10]
     np.testing.assert_allclose(found, exact, atol=0.02 * np.abs(exact).max())
+
+
+@pytest.mark.slow
+def test_the_density_of_tall_data_responds_in_its_scales_too():
+    def model(x, y):
+        slopes = numpyro.sample("slopes", dist.Normal(0, 10).expand([10]))
+        numpyro.sample("y", dist.Normal(x @ slopes, 1), obs=y)
+
+    rng = np.random.default_rng(0)
+    x, new = rng.normal(size=(50_000, 10)), 30 * rng.normal(size=(1, 10))
+    y = rng.normal(x.sum(1))
+    draws, values = fit(model, x, y).influence(new, new.sum(1)).density(KEY, 200)
+    slopes = np.asarray(draws["slopes"], float).T
+    # This row lies on the fitted plane, so it narrows the posterior and hardly moves it.
+    losses = (new.sum() - new @ slopes)[0] ** 2 / 2 - np.mean((y[:, None] - x @ slopes) ** 2, 0) / 2
+    wanted = -len(y) * (losses - losses.mean())
+    np.testing.assert_allclose(values[:, 0] - values.mean(), wanted, atol=0.05 * np.abs(wanted).max())
