@@ -73,12 +73,14 @@ def draw(contest: Contest, budget: float, progress_bar: bool = False) -> Drawn:
                 (tuned := sampler).tune(_LAST_WINDOW)
             price, tries = price_of_a_call(sampler.energy, sampler.frame), earlier.count(sampler)
             earlier.append(sampler)
-            for drawn, moves in _looks(sampler, price, budget, bar):
+            for drawn, moves, growth in _looks(sampler, price, budget, bar):
                 is_early, least = tries < _RETRIES, min(drawn.effective.values())
                 is_rough = (
                     moves.are_rough(_DIVERGING / 2) if is_early else moves.diverging.mean() > _DIVERGING
                 )
                 is_slow = is_early and len(moves.diverging) > 64 and least < _SLOW * moves.diverging.size
+                # Paths that are twice as long at best halve the cost, so past halfway it pays to go on.
+                is_slow &= growth > 2
                 may_retry = tries < _RETRIES + _LAST_TRIES and not sampler.is_stopped_by_rounding
                 if (is_rough or is_slow) and may_retry and contest.spent < budget / 3:
                     # Rough chains are slow for sticking, which longer paths do not cure.
@@ -98,8 +100,8 @@ def draw(contest: Contest, budget: float, progress_bar: bool = False) -> Drawn:
     return drawn
 
 
-def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator[tuple[Drawn, Move]]:
-    """All the draws of one unchanging kernel so far, until they are enough."""
+def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator[tuple[Drawn, Move, float]]:
+    """All the draws of one unchanging kernel so far, until they are enough; and how they must yet grow."""
     energy, layout = sampler.energy, sampler.energy.layout
     most = min(_MOST_DRAWS, MOST_NUMBERS // layout.size) // energy.lanes
     points: list[np.ndarray] = []
@@ -114,12 +116,12 @@ def _looks(sampler: Sampler, price: float, budget: float, bar: tqdm) -> Iterator
             bar.update()
         effective, taken = _effective_sizes(layout, np.stack(points)), stacked(moves)
         faults = list(_faults(effective, taken, sampler.is_stopped_by_rounding))
-        yield Drawn(_as_chains(np.stack(points), taken, stride, faults), effective), taken
         least, spent = min(effective.values()), sampler.calls * price
         is_stuck = least < 2 * _BATCHES and (sampler.calls > _HOPELESS or sampler.is_stopped_by_rounding)
         # How many times as long the chains must run: to the next goal, or until they cannot afford it.
         goals = np.minimum(_WANTED, 0.6 * most * energy.lanes)
         growth = np.max(np.minimum(goals / max(least, 1), _COSTS / spent))
+        yield Drawn(_as_chains(np.stack(points), taken, stride, faults), effective), taken, growth
         # Chains end early if the whole budget would not be enough.
         if growth <= 1 or spent >= budget * min(1, least / LEAST_EFFECTIVE + 0.1) or is_stuck:
             return
