@@ -183,10 +183,10 @@ def misfits_text(layout: Layout, misfits: Misfits) -> str:
     return said and f"{said}." + f" It is also off at {listed(failed[3:])}." * bool(failed[3:])
 
 
-def faults_of(fitted: Fitted, misfits: Misfits, drawn: Drawn) -> Iterator[Finding]:
+def faults_of(fitted: Fitted, misfits: Misfits, drawn: Drawn, *, is_users: bool) -> Iterator[Finding]:
     stuck = [name for name, size in drawn.effective.items() if size < 128]
     remedy = "Call posterior.refine(key) for draws from the exact optimum"
-    remedy += "." if isinstance(fitted.program.guide, DefaultGuide) else ", or leave the guide out."
+    remedy += ", or leave the guide out." if is_users else "."
     if said := misfits_text(fitted.layout, misfits):
         further = " The truth may be further off, as the check's chains had not settled." * bool(stuck)
         yield GuideMisfit(f"The guide is not accurate: {said}{further} {remedy}")

@@ -120,9 +120,8 @@ def _against(result: Result, drawn: Drawn) -> tuple[Result, float]:
         check.by_chains(guide, points, drawn.chains.points),
         (each for each in drawn.chains.faults if isinstance(each, Plateau)),
     )
-    checked = _judged(
-        result, check.method_of(drawn), misfits, [*check.faults_of(guide, misfits, drawn), *plateau], points
-    )
+    faults = check.faults_of(guide, misfits, drawn, is_users=result.problem.request.guide is not None)
+    checked = _judged(result, check.method_of(drawn), misfits, [*faults, *plateau], points)
     return checked, max(own.score(1) for own in misfits.values())
 
 
@@ -156,27 +155,23 @@ def checked_result(result: Result, rng_key: Array, progress_bar: bool = False) -
 
 def why_no_optimum(result: Result) -> str | None:
     """Why a fit does not look at its exact optimum unasked."""
-    stepper, reason = result.problem.stepper, why_unchecked(result)
-    is_cut = stepper.layout.plates or stepper.program.model.plates
-    if reason is None and is_cut and result.own.layout.rows + stepper.layout.size > MOST_ROWS_UNASKED:
+    stepped, reason = result.problem.stepper.layout, why_unchecked(result)
+    if reason is None and stepped.plates and result.own.layout.rows + stepped.size > MOST_ROWS_UNASKED:
         return "that takes many passes over all rows. Call posterior.check(key) to spend them"
     return reason
 
 
 def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     """Ever better answers, of which the last has its check."""
-    (request, layout), program = (
-        (result.problem.request, result.problem.stepper.layout),
-        result.problem.stepper.program,
-    )
+    request, layout = result.problem.request, result.own.layout
     if result.ending is not Ending.SETTLED or result.verdict.status != "converged":
         yield result.adding(check=Check("not checked", "the fit did not converge"))
         return
-    reason, is_ours = why_no_optimum(result), type(program.guide) is DefaultGuide and not request.stock_loss
+    reason, is_ours = why_no_optimum(result), request.guide is None and not request.stock_loss
     if reason is not None:
         result = result.adding(check=Check("not checked", reason))
         yield result
-        if is_ours:
+        if is_ours and type(result.own.program.guide) is DefaultGuide:
             yield from widening_stages(
                 result,
                 lambda: with_nested_guide(result, solve),

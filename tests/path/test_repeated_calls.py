@@ -64,3 +64,17 @@ def test_subsampled_groups_get_their_exact_means(tmp_path):
     np.testing.assert_allclose(loaded.sample(KEY, 2)["effect"], posterior.sample(KEY, 2)["effect"], atol=1e-5)
     again = GVI(model).run(KEY, 1, y, init_state=posterior.state, progress_bar=False)
     assert np.isfinite(again.losses).all()
+
+
+@pytest.mark.parametrize("refine", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_subsampled_groups_leave_their_centre_as_uncertain_as_it_is(refine):
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 10))
+        with numpyro.plate("groups", len(y), subsample_size=10) as chosen:
+            numpyro.sample("y", dist.Normal(numpyro.sample("effect", dist.Normal(mu, 0.5)), 1), obs=y[chosen])
+
+    y = np.random.default_rng(0).normal(3, 1.25**0.5, 60)
+    posterior = GVI(model).fit(KEY, y, progress_bar=False, refine=refine)
+    # Independent Normals would make it under half as wide.
+    assert posterior.summary().loc["mu", "sd"] == pytest.approx((60 / 1.25 + 0.01) ** -0.5, rel=0.1)
+    assert posterior.notes == []
