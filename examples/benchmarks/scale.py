@@ -82,18 +82,15 @@ def by_group(y):
 
 
 def groups(size):
-    """Ten rows each. The errors are against the exact law given the two scales, in its sds."""
+    """Ten rows each. The centre is compared with the mean of the groups' means, and its standard error."""
     random, kept = np.random.default_rng(0), []
     y = random.normal(random.normal(3, 2, (size, 1)), 1, (size, 10)).astype(np.float32)
     held = megabytes()
     took = seconds(lambda: kept.append(GVI(by_group).fit(KEY, y, progress_bar=False)))
     assert kept[0].status == "converged"
-    params, means = kept[0].params, y.mean(1, keepdims=True, dtype=float)
-    prior, own = np.exp(-2 * params["tau_auto_loc"]), 10 * np.exp(-2 * params["sigma_auto_loc"])
-    exact = (prior * means.mean() + own * means) / (prior + own)
-    worst = np.abs(params["effect_auto_loc"] - exact).max() * np.sqrt(prior + own)
-    mu_error = abs(params["mu_auto_loc"] - means.mean()) / means.std() * size**0.5
-    return [took, len(kept[0].losses), peak() - held, float(mu_error), float(worst)]
+    mu, means = kept[0].summary(["mu"]).iloc[0], y.mean(1, dtype=float)
+    sd = means.std() / size**0.5
+    return [took, peak() - held, abs(mu["mean"] - means.mean()) / sd, mu["sd"] / sd]
 
 
 def robust_fit(count, each):
@@ -154,7 +151,7 @@ if __name__ == "__main__":
         )
         for size in (10**5, 10**6, 10**7):
             measured(rows, size)
-        table("Groups", "Fit, s", "Steps", "Peak, MB", "Error of the mean", "Of the worst group")
+        table("Groups", "Fit, s", "Peak, MB", "Centre's error, in sds", "Its sd, of 1")
         for size in (10**4, 10**5):
             measured(groups, size)
         for title, job, sizes in (

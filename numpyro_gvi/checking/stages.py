@@ -40,7 +40,7 @@ from numpyro_gvi.fitting.far_start import can_look
 from numpyro_gvi.fitting.gaussian_fit import Settled, best_gaussian
 from numpyro_gvi.fitting.second_stage import nested_problem
 from numpyro_gvi.foundation.keys import host_random
-from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_parts
+from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_parts, outgrows_the_gaussian
 from numpyro_gvi.problem.binding import MOST_ROWS_UNASKED, Problem
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Ending, Result, Solve
@@ -82,7 +82,7 @@ def _frames_for(result: Result) -> Iterable[Frame]:
         )
         return [GaussianFrame(*(found[1:3] if found else (loc, root)))]
 
-    is_nested = energy.layout.is_hierarchical or len(loc) > FULL_RANK_LIMIT
+    is_nested = outgrows_the_gaussian(energy.layout)
     return frames_of(nest, gaussian) if is_nested and (nest := _nest_of(result)) else gaussian()
 
 
@@ -219,13 +219,7 @@ def may_be_rough(problem: Problem) -> bool:
     is_default = (
         type(problem.stepper.program.guide) is DefaultGuide and request.optim is None and request.checks
     )
-    return (
-        is_default
-        and is_kl
-        and has_densities
-        and problem.is_whole
-        and (layout.is_hierarchical or layout.size > FULL_RANK_LIMIT)
-    )
+    return is_default and is_kl and has_densities and problem.is_whole and outgrows_the_gaussian(layout)
 
 
 def refined(result: Result, rng_key: Array, progress_bar: bool) -> Result:

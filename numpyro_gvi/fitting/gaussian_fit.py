@@ -8,7 +8,7 @@ from numpyro_gvi.energy.energy import Energy, total
 from numpyro_gvi.energy.nest import Nest, even_noise, nest_about
 from numpyro_gvi.fitting.newton import Surface, at_rest, minimise, trusted_basis
 from numpyro_gvi.foundation.gaussians import cholesky_of_root
-from numpyro_gvi.guides.default import FULL_RANK_LIMIT
+from numpyro_gvi.guides.default import FULL_RANK_LIMIT, outgrows_the_gaussian
 
 # The draws over which the objective is averaged: so many for each coordinate, and more if they are cheap.
 _FOR_EACH, _MOST_DRAWS, _MOST_IF_ROUGH, _CHEAP = 6, 2048, 128, 1e6
@@ -139,7 +139,7 @@ def settled(
 ) -> Settled | None:
     """From a Gaussian that is near. ``nests`` asks for a nest; None is for a pilot, which may be rough."""
     roughly, loc, root = nests is not False, np.asarray(loc, float), np.asarray(root, float)
-    nests = energy.layout.is_hierarchical or len(loc) > FULL_RANK_LIMIT if nests is None else nests
+    nests = outgrows_the_gaussian(energy.layout) if nests is None else nests
     nest, found = nest_about(energy, loc, root, follows_units) if nests else None, None
     if nest is None and len(loc) <= FULL_RANK_LIMIT:
         found = best_gaussian(energy, loc, root, follows_units, roughly)

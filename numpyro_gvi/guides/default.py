@@ -20,6 +20,7 @@ from numpyro_gvi.foundation.isolation import HANDLERS
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.guides.nested import NestedTransform, bend_count, head_law, push
 from numpyro_gvi.tracing.arguments import Data
+from numpyro_gvi.tracing.layout import Layout
 from numpyro_gvi.tracing.model import BoundModel, execute
 from numpyro_gvi.tracing.model_run import ModelRun, from_unconstrained, sum_to
 from numpyro_gvi.tracing.pieces import PACKS_LATENTS
@@ -92,6 +93,11 @@ class DefaultGuide:
                     )
             found[name] = run.sites[name]["value"], run.log_jacobian(name)
         return found
+
+
+def outgrows_the_gaussian(layout: Layout) -> bool:
+    """Whether the first stage is likely to be wrong: it has no funnel, and in many coordinates no ridge."""
+    return layout.is_hierarchical or layout.size > FULL_RANK_LIMIT
 
 
 def _packed(law: dist.Distribution, name: str = "_auto_latent") -> Array:

@@ -18,7 +18,7 @@ from numpyro_gvi.divergences.tolerant_kl import is_tolerant, model_under
 from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.pytree import is_traced
-from numpyro_gvi.guides.default import DefaultGuide, for_model
+from numpyro_gvi.guides.default import DefaultGuide, for_model, outgrows_the_gaussian
 from numpyro_gvi.losses.density_power import WIDEST_LONE_EVENT, DensityPowerLoss
 from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
@@ -42,6 +42,8 @@ from numpyro_gvi.tracing.row_names import Columns, row_labels
 _SMALL_MODEL, _SMALL_PRODUCT = 1000, 10**6
 #: A subsampled model with more rows and coordinates than this is spared the many passes over all its rows.
 MOST_ROWS_UNASKED = 10**6
+# Minibatches give only the Gaussian. Where that will not do, the right answer is worth about half an hour.
+_MOST_ROWS_FOR_CHAINS = 3 * 10**7
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,8 @@ def _stepper(request: Request, program: Program) -> Stepper:
 def with_all_rows(problem: Problem) -> Problem | None:
     """The problem without its minibatches, if it has any and is small enough."""
     model = problem.stepper.program.model
-    if problem.stream or model.whole is model or model.whole.cost > MOST_ROWS_UNASKED:
+    most = _MOST_ROWS_FOR_CHAINS if outgrows_the_gaussian(model.layout) else MOST_ROWS_UNASKED
+    if problem.stream or model.whole is model or model.whole.cost > most:
         return None
     return replace(problem, stepper=_stepper(problem.request, problem.stepper.program.whole(problem.data)))
 

@@ -78,3 +78,22 @@ def test_subsampled_groups_leave_their_centre_as_uncertain_as_it_is(refine):
     # Independent Normals would make it under half as wide.
     assert posterior.summary().loc["mu", "sd"] == pytest.approx((60 / 1.25 + 0.01) ** -0.5, rel=0.1)
     assert posterior.notes == []
+
+
+@pytest.mark.slow
+def test_a_hierarchy_of_over_a_million_subsampled_rows_finds_its_centre():
+    rows, groups, random = 1_100_000, 250, np.random.default_rng(0)
+
+    def model(group, y):
+        mu = numpyro.sample("mu", dist.Normal(0, 10))
+        effect = numpyro.sample("effect", dist.Normal(0, 1).expand([groups]))
+        with numpyro.plate("rows", rows, subsample_size=1024) as chosen:
+            numpyro.sample("y", dist.Normal(mu + effect[group[chosen]], 1), obs=y[chosen])
+
+    group = np.arange(rows) % groups
+    y = random.normal(random.normal(3, 1, groups)[group])
+    posterior, sd = fit(model, group, y), groups**-0.5
+    found = posterior.summary().loc["mu"]
+    assert found["mean"] == pytest.approx(y.mean(), abs=0.2 * sd)
+    assert found["sd"] == pytest.approx(sd, rel=0.15)
+    assert posterior.notes == []
