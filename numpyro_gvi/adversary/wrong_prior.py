@@ -108,7 +108,8 @@ def past_excuses(result: Result, solve: Solve) -> Result:
         if best.basin.distance(mean) < max(APART, best.basin.distance(inquiry.fit.mean) / 2):
             here, result = best, later.adding(power_curve=result.power_curve, calibration=result.calibration)
         elif (missed := best.free & ~here.free).any():
-            remedy = "This fit could not get there. Correct that prior, or leave the guide out."
+            or_guide = ", or leave the guide out" * (result.problem.request.guide is not None)
+            remedy = f"This fit could not get there. Correct that prior{or_guide}."
             return result.adding(_conflict(result, missed, best.basin, remedy))
     rivals = [own for own in (best, *close) if own is not here and _is_apart(own.basin, here.basin)]
     if rivals:

@@ -53,11 +53,12 @@ def ailments(result: Result) -> list[Finding]:
         found += _of_divergence(result.fitted)
     if objective.redescends(layout):
         vague = None if any(found) else _vague_prior(result)
-        found += [vague] if vague else [_of_site(result.fitted, *site) for site in result.rows.items()]
+        found += [vague] if vague else [_of_site(result, *site) for site in result.rows.items()]
     return [finding for finding in found if finding]
 
 
-def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
+def _of_site(result: Result, name: str, rows: SiteRows) -> Finding | None:
+    fitted, or_guide = result.fitted, "leave the guide out, or " * (result.problem.request.guide is not None)
     loss, site = fitted.losses[name], fitted.layout.observed[name]
     counted = ~np.isnan(rows.weights)
     weights, counts = (
@@ -85,7 +86,7 @@ def _of_site(fitted: Fitted, name: str, rows: SiteRows) -> Finding | None:
     if np.average(is_ignored, 0, counts) > 0.5:
         return MostRowsDiscounted(
             f"The fit ignores {is_ignored.sum():,} of the {weights.size:,} rows of {name!r}. It may have "
-            "begun far from the data, where a robust loss is flat: leave the guide out, or pass init_params. "
+            f"begun far from the data, where a robust loss is flat: {or_guide}pass init_params. "
             "Or it ended at the prior, because that is vague or the model does not suit the data: tighten "
             "the priors, or lower the loss's power."
         )
