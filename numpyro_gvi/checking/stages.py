@@ -44,6 +44,7 @@ from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_p
 from numpyro_gvi.problem.binding import MOST_ROWS_UNASKED, Problem
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Ending, Result, Solve
+from numpyro_gvi.result.row_terms import kl_weight
 
 #: What a check can find, and so what a new check or a refinement replaces.
 CHECK_FINDINGS = (GuideMisfit, Unconfirmed, Plateau, Improper)
@@ -161,6 +162,21 @@ def why_no_optimum(result: Result) -> str | None:
     return reason
 
 
+def _blind_to_ridges(result: Result) -> Iterator[Finding]:
+    """Minibatches leave a large model with a diagonal guide, where all its rows would have had chains."""
+    fitted = result.own
+    is_diagonal = fitted.layout.size > FULL_RANK_LIMIT
+    has_optimum = kl_weight(fitted) is not None and all(own.needs_density for own in fitted.losses.values())
+    if is_diagonal and has_optimum and not result.problem.is_whole:
+        largest = max(fitted.layout.latents, key=lambda name: fitted.layout.latents[name].size)
+        yield Unconfirmed(
+            f"With minibatches the guide takes the elements of {largest!r} for independent of all else, and "
+            "cannot be checked. Where latents trade off, as an intercept does with group effects, intervals "
+            "are far too narrow. Pass all the rows as arrays, with no subsample_size. If you need only "
+            "predictions, give a guide such as AutoNormal."
+        )
+
+
 def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     """Ever better answers, of which the last has its check."""
     request, layout = result.problem.request, result.own.layout
@@ -170,7 +186,7 @@ def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     reason, is_ours = why_no_optimum(result), request.guide is None and not request.stock_loss
     if reason is not None:
         result = result.adding(check=Check("not checked", reason))
-        yield result
+        yield (result := result.adding(*_blind_to_ridges(result)) if is_ours else result)
         if is_ours and type(result.own.program.guide) is DefaultGuide:
             yield from widening_stages(
                 result,
