@@ -206,15 +206,19 @@ class Surprises:
 
     @property
     def _widening(self) -> float:
-        """A small sample's predictions have heavy tails, which only wide draws reach. Half of them count."""
-        return 1.0 if self.fit.nest else 1 + 4 / (len(self.fit.loc) + 2)
+        """A small sample's predictions have heavy tails, which only wide draws reach. Half of them count.
+
+        Under a robust loss they would also reach its other minima.
+        """
+        is_robust = self.fit.energy.objective.redescends(self.energy.layout)
+        return 1.0 if self.fit.nest or is_robust else 1 + 4 / (len(self.fit.loc) + 2)
 
     @cached_property
     def _doubts(self) -> np.ndarray:
-        """Minus the log of each draw's weight. A nest's can only lose, where other rows rule them out."""
+        """Minus the log of each draw's weight. Unwidened ones only lose, where other rows rule them out."""
         points, log_volumes, _ = self.frame(self._widening * self.noise)
         excess = self.fit.energy.values(points) - log_volumes - np.sum(self.noise**2, 1) / 2
-        least = 0 if self.fit.nest else -_HEAVIEST
+        least = 0 if self._widening == 1 else -_HEAVIEST
         doubts = np.nan_to_num(excess - np.nanmedian(excess), nan=1e30).clip(least, 1e30)
         return (doubts + np.log(np.exp(-doubts).mean())).astype(self.energy.dtype)
 
