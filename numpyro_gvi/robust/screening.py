@@ -38,6 +38,8 @@ _SAME_WEIGHT = 1.5
 _CHEAP, _WAVES = 0.6, 3
 # They stay out only at such odds, as some of a sample's many subsets look wrong by chance.
 _ODDS = 20
+# A sound fit that is so many times narrower than the robust start has missed a part of its range.
+_NARROWER = 1.5
 # That of z²/2.
 _MEDIAN_SURPRISE = 0.227
 
@@ -252,8 +254,12 @@ def screened(
         return _iterated(energy, weights, (loc, root), convicted, by_steps)
 
     def afar(own: Screened) -> Iterator[Screened]:
-        fits = far_fits(own.fit._replace(energy=softened(energy, own.fit.loc, sites)))
-        return filter(None, (begun_at(other.loc, other.root) for other in fits))
+        # Where the data only rule a stretch out, a Gaussian keeps to one side, and the start sees further.
+        start = Settled(energy, np.asarray(loc, float), np.asarray(root, float), [])
+        is_aside = own is first and not own.fit.nest and np.any(start.sd > _NARROWER * own.fit.sd)
+        for fit in (own.fit, start)[: 1 + is_aside]:
+            fits = far_fits(fit._replace(energy=softened(energy, fit.loc, sites)))
+            yield from filter(None, (begun_at(other.loc, other.root) for other in fits))
 
     if (first := begun_at(loc, root)) is None:
         return None
