@@ -9,6 +9,7 @@ from jax import Array
 from numpyro.infer.svi import SVIRunResult
 
 from numpyro_gvi.adversary.wrong_prior import past_excuses, prior_conflict
+from numpyro_gvi.checking.all_rows import with_enough_rows
 from numpyro_gvi.checking.assess import assess, ending_of_run
 from numpyro_gvi.checking.stages import last_stages, may_be_rough, refined, with_nested_guide
 from numpyro_gvi.errors import GVIError
@@ -24,7 +25,7 @@ from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide
 from numpyro_gvi.losses.loss import Loss
 from numpyro_gvi.objective import Objective
-from numpyro_gvi.problem.binding import Problem, bind, with_all_rows
+from numpyro_gvi.problem.binding import Problem, bind
 from numpyro_gvi.problem.placement import Placement, Reached, as_state
 from numpyro_gvi.problem.request import Request
 from numpyro_gvi.problem.stepper import RESERVED, Tracker, tracker_of
@@ -91,9 +92,7 @@ def fit(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Resu
             "fit decides in Python when to stop, so it cannot run under jit or vmap. Use run there."
         )
     problem = bind(request.changed(objective=pilot_objective(asked)), args, kwargs, streams=True)
-    # A fit by curvature passes over the rows less often than the check of a fit to minibatches would.
-    if (whole := with_all_rows(problem)) and goes_by_curvature(whole):
-        problem = whole
+    problem = with_enough_rows(problem, args, kwargs)
     check_choices(asked, problem)
     problem = problem.changed(rough=may_be_rough(problem) and not calibrates(asked))
     answers: list[Result] = []

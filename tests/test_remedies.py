@@ -58,25 +58,6 @@ def test_a_guide_that_misfits():
     is_sound(fit(regression, *data), b=[1, 2])
 
 
-def test_batches_that_hide_a_ridge():
-    def model(group, y):
-        mu = numpyro.sample("mu", dist.Normal(0, 10))
-        effect = numpyro.sample("effect", dist.Normal(0, 1).expand([250]))
-        numpyro.sample("y", dist.Normal(mu + effect[group], 1), obs=y)
-
-    random = np.random.default_rng(0)
-    group = random.permutation(np.arange(5000) % 250)
-    y = random.normal(random.normal(3, 1, 250)[group])
-    batches = Batches(list(zip(np.split(group, 5), np.split(y, 5), strict=True)), len(y))
-    narrow = earns(findings.Unconfirmed, ["'effect'", "as arrays", "AutoNormal"], quiet_fit(model, batches))
-    whole, sd = fit(model, group, y), (1.05 / 250) ** 0.5
-    assert whole.summary().loc["mu", "sd"] == pytest.approx(sd, rel=0.1) and whole.notes == []
-    assert narrow.summary().loc["mu", "sd"] < sd / 3
-    own = fit(model, batches, guide=AutoNormal(model))
-    predicted = own.predict(KEY, group, None, num_samples=200)["y"].mean(0)
-    assert np.std(predicted - y) == pytest.approx(1, abs=0.05) and own.notes == []
-
-
 def test_a_rival_minimum():
     def squared(y, prior=dist.Normal):
         numpyro.sample("y", dist.Normal(numpyro.sample("root", prior(scale=3.0)) ** 2, 1), obs=y)

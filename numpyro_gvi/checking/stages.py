@@ -44,7 +44,6 @@ from numpyro_gvi.guides.default import FULL_RANK_LIMIT, DefaultGuide, gaussian_p
 from numpyro_gvi.problem.binding import MOST_ROWS_UNASKED, Problem
 from numpyro_gvi.result.checked import Check
 from numpyro_gvi.result.finished import Ending, Result, Solve
-from numpyro_gvi.result.row_terms import kl_weight
 
 #: What a check can find, and so what a new check or a refinement replaces.
 CHECK_FINDINGS = (GuideMisfit, Unconfirmed, Plateau, Improper)
@@ -154,27 +153,17 @@ def checked_result(result: Result, rng_key: Array, progress_bar: bool = False) -
     return _against(result, _drawn(result, rng_key, FOR_A_CHECK, progress_bar))[0]
 
 
+def waits_to_be_asked(problem: Problem) -> bool:
+    """Whether the fit is to minibatches of so many rows that its check is left to the user."""
+    stepped, whole = problem.stepper.layout, problem.stepper.program.model.whole.layout
+    return bool(stepped.plates) and whole.rows + stepped.size > MOST_ROWS_UNASKED
+
+
 def why_no_optimum(result: Result) -> str | None:
     """Why a fit does not look at its exact optimum unasked."""
-    stepped, reason = result.problem.stepper.layout, why_unchecked(result)
-    if reason is None and stepped.plates and result.own.layout.rows + stepped.size > MOST_ROWS_UNASKED:
+    if (reason := why_unchecked(result)) is None and waits_to_be_asked(result.problem):
         return "that takes many passes over all rows. Call posterior.check(key) to spend them"
     return reason
-
-
-def _blind_to_ridges(result: Result) -> Iterator[Finding]:
-    """Minibatches leave a large model with a diagonal guide, where all its rows would have had chains."""
-    fitted = result.own
-    is_diagonal = fitted.layout.size > FULL_RANK_LIMIT
-    has_optimum = kl_weight(fitted) is not None and all(own.needs_density for own in fitted.losses.values())
-    if is_diagonal and has_optimum and not result.problem.is_whole:
-        largest = max(fitted.layout.latents, key=lambda name: fitted.layout.latents[name].size)
-        yield Unconfirmed(
-            f"With minibatches the guide takes the elements of {largest!r} for independent of all else, and "
-            "cannot be checked. Where latents trade off, as an intercept does with group effects, intervals "
-            "are far too narrow. Pass all the rows as arrays, with no subsample_size. If you need only "
-            "predictions, give a guide such as AutoNormal."
-        )
 
 
 def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
@@ -186,7 +175,7 @@ def last_stages(result: Result, solve: Solve) -> Iterator[Result]:
     reason, is_ours = why_no_optimum(result), request.guide is None and not request.stock_loss
     if reason is not None:
         result = result.adding(check=Check("not checked", reason))
-        yield (result := result.adding(*_blind_to_ridges(result)) if is_ours else result)
+        yield result
         if is_ours and type(result.own.program.guide) is DefaultGuide:
             yield from widening_stages(
                 result,
@@ -226,16 +215,20 @@ def with_nested_guide(result: Result, solve: Solve) -> Result:
     return replace(result, sequel=found) if found.verdict.status in ("converged", "max_steps") else result
 
 
-def may_be_rough(problem: Problem) -> bool:
-    """Whether the Gaussian will be checked, and is likely to be only a first stage."""
+def may_need_chains(problem: Problem) -> bool:
+    """Whether the guide is ours and likely to be wrong, and the optimum has a density to draw from."""
     request, layout = problem.request, problem.stepper.layout
     joint = frozen_at(problem.objective.divergence).joint()
     is_kl = joint is not None and joint[1].is_kl and not request.stock_loss
     has_densities = all(loss.needs_density for loss in problem.objective.losses(layout).values())
-    is_default = (
-        type(problem.stepper.program.guide) is DefaultGuide and request.optim is None and request.checks
-    )
-    return is_default and is_kl and has_densities and problem.is_whole and outgrows_the_gaussian(layout)
+    is_ours = request.guide is None and request.checks
+    return is_ours and is_kl and has_densities and outgrows_the_gaussian(layout)
+
+
+def may_be_rough(problem: Problem) -> bool:
+    """Whether the Gaussian will be checked, and is likely to be only a first stage."""
+    is_default = type(problem.stepper.program.guide) is DefaultGuide and problem.request.optim is None
+    return is_default and problem.is_whole and may_need_chains(problem)
 
 
 def refined(result: Result, rng_key: Array, progress_bar: bool) -> Result:

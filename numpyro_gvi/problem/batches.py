@@ -12,12 +12,17 @@ from numpyro_gvi.errors import GVIError
 from numpyro_gvi.foundation.pytree import count
 from numpyro_gvi.foundation.sharding import on_device
 from numpyro_gvi.tracing.arguments import Data, as_array
-from numpyro_gvi.tracing.headers import headers_of
+from numpyro_gvi.tracing.headers import Call, headers_of
+
+# The most data that `Stream.joined` holds.
+_MOST_BYTES = 2**29
 
 
 @dataclass(frozen=True)
 class Batches:
-    """A model's data as an iterable, for `GVI.fit`. Only a few batches are in memory at a time.
+    """A model's data as an iterable, for `GVI.fit`.
+
+    Only a few batches are in memory at a time, unless the default guide needs them all, as in a hierarchy.
 
     Parameters
     ----------
@@ -81,6 +86,25 @@ class Stream:
     def call(self, rows: int | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The first batch, or so many of its rows, as arguments."""
         return self._structure.unflatten(self.first if rows is None else [part[:rows] for part in self.first])
+
+    def joined(self) -> Call | None:
+        """All the rows as arguments, if memory allows and each pass gives each row once."""
+        if sum(array.nbytes for array in self.first) * self.steps_in_a_pass > _MOST_BYTES:
+            return None
+        once, again = self._one_pass(), self._one_pass()
+        if once is None or again is None:
+            return None
+        # Rows that are drawn with replacement, or changed at random, give other sums.
+        sums = [[np.nansum(abs(array), dtype=float) for array in own] for own in (once, again)]
+        return self._structure.unflatten(once) if np.allclose(sums[0], sums[1], 1e-9, 0) else None
+
+    def _one_pass(self) -> list[np.ndarray] | None:
+        parts, rows = [], 0
+        for number, item in enumerate(self._iterable):
+            parts.append(self._arrays(item, number))
+            if (rows := rows + len(parts[-1][0])) > self.size:
+                return None
+        return list(map(np.concatenate, zip(*parts, strict=True))) if rows == self.size else None
 
     def places(self, data: Data) -> list[int]:
         """Where the first batch's arrays are in the data of a model that was bound to them."""

@@ -24,7 +24,7 @@ from numpyro_gvi.losses.log import LogLoss
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.batches import Batches, Stream
 from numpyro_gvi.problem.request import Request
-from numpyro_gvi.problem.scaling import scaled_model, with_stream
+from numpyro_gvi.problem.scaling import scaled_model, takes_any_length, with_stream
 from numpyro_gvi.problem.stepper import Stepper
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import hand_written, set_up
@@ -58,6 +58,8 @@ class Problem:
     #: The user's pandas and xarray columns, which label the rows.
     columns: list[tuple[np.ndarray, np.ndarray]]
     headers: Headers
+    #: Whether the data came as `Batches`, whose rows have no order that a report could go by.
+    is_unordered: bool
 
     @property
     def is_whole(self) -> bool:
@@ -106,7 +108,8 @@ def bind(
         program = remembered(("groups", program), partial(_over_all_groups, program, data))
         own.plan(program)
     headers = headers_of(args, kwargs) + (stream.headers if stream else [])
-    return Problem(request, _stepper(request, program), data, stream, row_labels(args, kwargs), headers)
+    columns = row_labels(args, kwargs)
+    return Problem(request, _stepper(request, program), data, stream, columns, headers, stream is not None)
 
 
 def _stepper(request: Request, program: Program) -> Stepper:
@@ -123,6 +126,21 @@ def with_all_rows(problem: Problem) -> Problem | None:
     if problem.stream or model.whole is model or model.whole.cost > most:
         return None
     return replace(problem, stepper=_stepper(problem.request, problem.stepper.program.whole(problem.data)))
+
+
+def with_all_batches(problem: Problem, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Problem | None:
+    """The problem with its `Batches` joined, if they are few enough and the model can take them so."""
+    request, stream = problem.request, problem.stream
+    assert stream is not None
+    if problem.stepper.program.model.cost * stream.steps_in_a_pass > _MOST_ROWS_FOR_CHAINS:
+        return None
+    if (joined := stream.joined()) is None:
+        return None
+    call = (*joined[0], *args[1:]), joined[1] | kwargs
+    batch = with_stream(stream, args[1:], kwargs | request.static_kwargs)
+    if not takes_any_length(request.model, stream, batch, (call[0], call[1] | request.static_kwargs)):
+        return None
+    return replace(bind(request, *call, streams=True), headers=problem.headers, is_unordered=True)
 
 
 def _lone_vectors(objective: Objective, layout: Layout) -> tuple[str, ...]:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.primitives import Messenger
 
-from numpyro_gvi.errors import GVIError
+from numpyro_gvi.errors import GVIError, attempt
 from numpyro_gvi.foundation.compiling import remembered
 from numpyro_gvi.foundation.keys import fixed_key
 from numpyro_gvi.objective import Objective
 from numpyro_gvi.problem.batches import Stream
 from numpyro_gvi.tracing.arguments import Data
 from numpyro_gvi.tracing.autoguides import autoguides_in
+from numpyro_gvi.tracing.headers import Call
 from numpyro_gvi.tracing.model import BoundModel, bind_model
 from numpyro_gvi.tracing.model_run import scale_of
 from numpyro_gvi.tracing.private import is_finished_scan_site, provenance
@@ -46,11 +47,7 @@ def scaled_model(
     bound, data = bind_model(model, *with_stream(stream, args, kwargs))
     objective.check_sites(bound.layout)
     _check_objective(objective, bound)
-    factor, scales = (
-        stream.size / stream.rows,
-        jax.device_get(jax.jit(lambda data: _scales(bound, data))(data)),
-    )
-    scaled = {name for name, scale in scales.items() if np.isclose(scale, factor, 1e-3)}
+    factor, scaled = stream.steps_in_a_pass, _scaled_by(stream.steps_in_a_pass, bound, data)
     for plate in bound.layout.plates:
         if (plate.size, plate.batch_size) != (stream.size, stream.rows):
             raise GVIError(
@@ -89,9 +86,20 @@ def _check_objective(objective: Objective, bound: BoundModel) -> None:
         raise GVIError(f"With Batches, the loss at {name!r} cannot be used: {loss!r} {cause}.")
 
 
-def _scales(bound: BoundModel, data: Data) -> dict[str, Any]:
-    sites = bound.run(data, {}, fixed_key(), sum_discrete=False).sites
-    return {name: jnp.mean(scale_of(site)) for name, site in sites.items() if site["type"] == "sample"}
+def takes_any_length(model: Callable[..., Any], stream: Stream, batch: Call, joined: Call) -> bool:
+    """Whether the model takes all the rows in place of a batch, and then counts each once."""
+    scaled = _scaled_by(stream.steps_in_a_pass, *bind_model(model, *batch))
+    plain = attempt(lambda: _scaled_by(1, *bind_model(model, *joined)))
+    return not isinstance(plain, Exception) and scaled <= plain
+
+
+def _scaled_by(factor: float, bound: BoundModel, data: Data) -> set[str]:
+    def scales(data: Data) -> dict[str, Any]:
+        sites = bound.run(data, {}, fixed_key(), sum_discrete=False).sites
+        return {name: jnp.mean(scale_of(site)) for name, site in sites.items() if site["type"] == "sample"}
+
+    found = jax.device_get(jax.jit(scales)(data))
+    return {name for name, scale in found.items() if np.isclose(scale, factor, 1e-3)}
 
 
 def _sites_of_rows(bound: BoundModel, data: Data, places: list[int]) -> frozenset[str]:

@@ -39,7 +39,7 @@ class Live:
         self.result, self.losses = result, result.losses
         self.status, self.notes, _ = result.verdict
         self._request, program = result.problem.request, result.problem.stepper.program
-        self.axes, self.has_data = program.layout.axes, result.problem.stream is None
+        self.axes, self.has_data = program.layout.axes, not result.problem.is_unordered
         self.check = result.check or Check("not checked", "call posterior.check(key) for that")
         own, last = result.own.setting.params, result.fitted.setting.params
         self.params = {name: last.get(name, own[name]) for name in program.param_shapes}

@@ -1,12 +1,16 @@
 """A fit to batches from an iterable is the fit to all the rows."""
 
+from functools import partial
+
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.infer.autoguide import AutoNormal
+from scipy.special import softmax
 
 from numpyro_gvi import GVI, Batches, BetaLoss, GVIError, GVIWarning, LogLoss
-from tests.models import KEY, fit, normal_mean
+from tests.models import KEY, fit, normal_mean, quiet_fit
 
 SIZE = 500
 DATA = np.random.default_rng(0).normal(1, 1, SIZE)
@@ -117,3 +121,73 @@ def test_bad_batches_are_refused(model, batches, options, message):
 def test_only_fit_takes_batches():
     with pytest.raises(GVIError, match="only in fit"):
         GVI(normal_mean).run(KEY, 10, Batches([DATA], SIZE))
+
+
+def hierarchy(groups, scale=lambda rows: 1.0):
+    def model(group, y=None):
+        mu, tau = numpyro.sample("mu", dist.Normal(0, 10)), numpyro.sample("tau", dist.HalfNormal(5))
+        effect = numpyro.sample("effect", dist.Normal(0, 1).expand([groups]))
+        with numpyro.handlers.scale(scale=scale(len(group))):
+            numpyro.sample("y", dist.Normal(mu + tau * effect[group], 1), obs=y)
+
+    return model
+
+
+def grouped_rows(groups, size=5000):
+    random = np.random.default_rng(0)
+    group = random.permutation(np.arange(size) % groups)
+    return group, random.normal(random.normal(3, 1, groups)[group])
+
+
+class Drawn:
+    """Five batches of new rows at each pass."""
+
+    def __init__(self, columns, count=5000, replace=False):
+        self.columns, self.draw = columns, partial(np.random.default_rng(0).choice, 5000, count, replace)
+
+    def __iter__(self):
+        return ([column[rows] for column in self.columns] for rows in np.split(self.draw(), 5))
+
+
+@pytest.mark.parametrize(
+    ("groups", "scale"),
+    [(25, lambda rows: 1.0), pytest.param(250, lambda rows: 5000 / rows, marks=pytest.mark.slow)],
+)
+def test_a_hierarchy_has_the_widths_that_all_its_rows_give(groups, scale):
+    group, y = grouped_rows(groups)
+    posterior = fit(hierarchy(groups, scale), Batches(Drawn((group, y)), len(y)))
+    # By quadrature over tau, with the centre and the effects integrated out.
+    means, tau = np.bincount(group, y) * groups / len(y), np.linspace(0.3, 3, 2000)
+    variance = tau**2 + groups / len(y)
+    log_mass = -(groups - 1) / 2 * np.log(variance) - groups * means.var() / 2 / variance - tau**2 / 50
+    mass = softmax(log_mass)
+    expected = [(mass @ variance / groups) ** 0.5, (mass @ tau**2 - (mass @ tau) ** 2) ** 0.5]
+    assert posterior.summary().loc[["mu", "tau"], "sd"].tolist() == pytest.approx(expected, rel=0.15)
+    assert posterior.notes == []
+    with pytest.raises(GVIError, match="read them as Batches"):
+        posterior.observation_weights()
+
+
+@pytest.mark.parametrize(
+    ("loader", "scale"),
+    [
+        (partial(Drawn, replace=True), lambda rows: 1.0),
+        (partial(Drawn, count=4500), lambda rows: 1.0),
+        (lambda columns: iter(Drawn(columns)), lambda rows: 1.0),
+        (Drawn, lambda rows: 5.0),
+    ],
+    ids=["with replacement", "rows dropped", "one pass", "a fixed scale"],
+)
+def test_a_hierarchy_whose_batches_cannot_be_joined_is_refused(loader, scale):
+    with pytest.raises(GVIError, match=r"'effect'.*as arrays.*AutoNormal"):
+        fit(hierarchy(25, scale), Batches(loader(grouped_rows(25)), 5000))
+
+
+def test_a_hierarchy_too_large_to_join_is_refused_at_once_and_predicts_with_a_guide():
+    model, (group, y) = hierarchy(25), grouped_rows(25)
+    with pytest.raises(GVIError, match="AutoNormal"):
+        fit(model, Batches(Drawn((group, y)), 10**9))
+    # Its predictions are right long before tau has crawled along its ridge.
+    own = quiet_fit(model, Batches(Drawn((group, y), replace=True), 5000), guide=AutoNormal(model))
+    predicted = own.predict(KEY, group, num_samples=200)["y"].mean(0)
+    assert np.std(predicted - y) == pytest.approx(1, abs=0.05)

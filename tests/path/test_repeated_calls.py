@@ -97,3 +97,15 @@ def test_a_hierarchy_of_over_a_million_subsampled_rows_finds_its_centre():
     assert found["mean"] == pytest.approx(y.mean(), abs=0.2 * sd)
     assert found["sd"] == pytest.approx(sd, rel=0.15)
     assert posterior.notes == []
+
+
+def test_a_large_subsampled_hierarchy_that_must_keep_its_minibatches_is_refused():
+    def model(group, y):
+        effect = numpyro.sample(
+            "effect", dist.Normal(0, numpyro.sample("tau", dist.HalfNormal())).expand([9])
+        )
+        with numpyro.plate("rows", len(y), subsample_size=100) as rows:
+            numpyro.sample("y", dist.Normal(effect[group[rows]], 1), obs=y[rows])
+
+    with pytest.raises(GVIError, match=r"'effect'.*no subsample_size"):
+        fit(model, jnp.arange(1_100_000) % 9, jnp.zeros(1_100_000), optim=numpyro.optim.Adam(0.01))
