@@ -173,3 +173,11 @@ def test_debugging_switches_change_nothing(switch):
     with switch(True):
         found = reports()
     assert found == reports()
+
+
+def test_a_model_may_choose_between_keys():
+    def model(group, y):
+        key = jnp.where(y[0] > 0, KEY, jax.random.key(1))
+        grouped()(jax.random.permutation(key, group), jax.random.permutation(key, y))
+
+    assert fit(model, CODES, Y).summary()["mean"].tolist() == pytest.approx([1.1, 2.1, 3.1], abs=0.05)

@@ -59,6 +59,7 @@ class Settled(NamedTuple):
         return rest.sum() + np.log(self.nest.root.diagonal()).sum()
 
 
+@np.errstate(divide="ignore")  # Along an improper ridge, rounding can leave the root singular.
 def _log_volume(root: np.ndarray) -> float:
     return np.log(root if root.ndim == 1 else root.diagonal()).sum()
 

@@ -81,7 +81,7 @@ def suspects_among(standardised: np.ndarray) -> Suspects:
 def check_groups(problem: Problem) -> None:
     """Refuse, before the first step, what the reports on groups would fail on after the last."""
     request = problem.request
-    if problem.stream is not None and outlying_names(request.model):
+    if problem.is_unordered and outlying_names(request.model):
         raise GVIError(
             "outlying_groups compares all groups at once, which Batches do not allow. Pass all the data, and "
             "cut it with numpyro.subsample."

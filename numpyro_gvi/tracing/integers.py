@@ -73,7 +73,9 @@ def overflows(equation: Any, sources: Sources) -> Callable[..., Array] | None:
 def _wrapped_index(equation: Any, sources: Sources) -> tuple[int, int] | None:
     """If it is JAX's ``where(i < 0, i + n, i)`` before indexing: the place of ``i`` in its inputs, and n."""
     is_choice = equation.primitive.name == "select_n" or equation.params.get("name") == "_where"
-    if not is_choice or len(equation.invars) != 3 or equation.outvars[0].aval.dtype.kind != "i":
+    if not is_choice or len(equation.invars) != 3:
+        return None
+    if not jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.signedinteger):
         return None
     for place, other in ((1, 2), (2, 1)):
         index, sum_ = equation.invars[place], sources.of(equation.invars[other])

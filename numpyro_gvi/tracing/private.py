@@ -79,7 +79,7 @@ def after_a_scan(family: type) -> Callable[[Any], Any]:
 
 
 def with_support(law: Distribution, support: Any) -> Distribution:
-    """A copy with this support, for a class such as ``Levy`` that loses its own in ``jax.tree.map``."""
+    """A copy with this support, as ``Levy`` loses its own in ``jax.tree.map`` in NumPyro 0.22."""
     twin = copy.copy(law)
     twin._support = support
     return twin

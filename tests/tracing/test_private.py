@@ -90,4 +90,5 @@ def test_after_a_scan():
 
 
 def test_with_support():
-    assert private.with_support(dist.Levy(0.0, 1.0), dist.constraints.real).support is dist.constraints.real
+    law = dist.Levy(2.0, 1.0)
+    assert private.with_support(jax.tree.map(abs, law), law.support).support.lower_bound == 2
