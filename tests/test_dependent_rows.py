@@ -115,7 +115,8 @@ def test_a_spike_in_the_last_row_beside_one_in_the_initial_value():
     assert abs(mean - LEAST_SQUARES) < sd and posterior.observation_weights()["y"][-1] < 0.1
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(own, marks=pytest.mark.slow) for own in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_many_stand_ins_bias_neither_the_lag_nor_the_noise(seed):
     random = np.random.default_rng(seed)
     y = scipy.signal.lfilter([1], [1, -0.8], random.normal(size=10_000))
@@ -169,6 +170,7 @@ def test_a_series_that_the_model_derives_is_reported_and_saved(tmp_path):
     pd.testing.assert_frame_equal(Posterior.load(tmp_path / "fit.gvi", model).summary(), posterior.summary())
 
 
+@pytest.mark.slow
 def test_reports_on_a_mended_series_show_the_readings_as_they_came(tmp_path):
     posterior = fit(sliced, DIRTY, loss=BetaLoss("auto"))
     np.testing.assert_allclose(posterior.to_inference_data(KEY)["observed_data"]["y"], DIRTY[1:], rtol=1e-6)

@@ -39,7 +39,9 @@ def chance_if_unseen():
     return np.average(share * 0.6**3 / unseen, weights=share**24 * unseen**16)
 
 
-@pytest.mark.parametrize(("model", "y"), [(occupancy, SEEN), (totals, SEEN.sum(1))])
+@pytest.mark.parametrize(
+    ("model", "y"), [(occupancy, SEEN), pytest.param(totals, SEEN.sum(1), marks=pytest.mark.slow)]
+)
 def test_a_place_with_a_sighting_is_occupied(model, y, tmp_path):
     posterior, seen = fit(model, y), SEEN.any(1)
     posterior.save(tmp_path / "fit")

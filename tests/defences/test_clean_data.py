@@ -267,7 +267,8 @@ def test_too_few_rows_are_refused(model, data, message, loss):
         quiet_fit(model, *data, loss=loss)
 
 
-@pytest.mark.parametrize("family", ["Normal, known errors", pytest.param("Binomial", marks=slow)])
+@slow
+@pytest.mark.parametrize("family", ["Normal, known errors", "Binomial"])
 def test_a_slice_of_the_study(family):
     losses = {name: LOSSES[name] for name in ("β = 0.25", "β = 0.5")}
     records = [record for index in range(4) for record in compare(family, index, losses)]

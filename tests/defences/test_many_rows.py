@@ -46,6 +46,7 @@ def sound_fits(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_gross_errors_do_not_move_the_cut_in_a_heavy_tail(monkeypatch):
     (x, y), found = heavy_tailed(44_000), sound_fits(monkeypatch)
     fit(regression, x[:40_000], y[:40_000], loss=BetaLoss("auto"))

@@ -92,6 +92,7 @@ def test_the_beta_loss_matches_quadrature_in_one_dimension(divergence, precision
     assert result.sample(models.KEY, 5)["b"].dtype == precision
 
 
+@pytest.mark.slow
 def test_the_result_has_real_chains_and_repeats_with_its_key():
     result, again, other = (
         exact(line, design_of(2), Y, loss=BetaLoss(BETA, 1.0), key=jax.random.key(seed)) for seed in (0, 0, 1)

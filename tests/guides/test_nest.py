@@ -49,6 +49,7 @@ def test_a_location_is_followed_while_the_noise_changes(centred):
     np.testing.assert_allclose(scales_of(model, y, np.r_[6, 0, 1, logs - 6]), best, atol=0.05)
 
 
+@pytest.mark.slow
 def test_the_scales_wait_for_effects_that_are_far_from_their_rows():
     def model(y):
         mean, size = numpyro.sample("mean", dist.Uniform()), numpyro.sample("size", dist.LogNormal(8, 9))

@@ -183,6 +183,7 @@ def test_a_hierarchy_whose_batches_cannot_be_joined_is_refused(loader, scale):
         fit(hierarchy(25, scale), Batches(loader(grouped_rows(25)), 5000))
 
 
+@pytest.mark.slow
 def test_a_hierarchy_too_large_to_join_is_refused_at_once_and_predicts_with_a_guide():
     model, (group, y) = hierarchy(25), grouped_rows(25)
     with pytest.raises(GVIError, match="AutoNormal"):

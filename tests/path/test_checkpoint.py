@@ -38,7 +38,7 @@ def kill_at(monkeypatch, chunk, error=Killed):
     monkeypatch.setattr(chunks.Progress, "record", or_die)
 
 
-@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("streamed", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_kill_at_any_chunk_changes_nothing(streamed, tmp_path, monkeypatch):
     def call(**options):
         if streamed:

@@ -83,7 +83,8 @@ def test_ten_keys_of_ten_find_the_right_minimum(name):
         assert np.linalg.norm(posterior.params["auto_scale_tril"][place]) == pytest.approx(first_sd, rel=0.1)
 
 
-@pytest.mark.parametrize("name", quick("phones"))
+@slow
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_the_order_of_the_rows_does_not_matter(name):
     """The subsets depend on the order and not on the key, so this is what tries other subsets."""
     model, (x, y), _, means, _ = PUBLISHED[name]
@@ -114,6 +115,7 @@ def test_run_with_an_autoguide_finds_the_same_minimum(name):
     assert_lands(gvi.posterior(gvi.run(KEY, 5000, *data, progress_bar=False), *data).summary(), means)
 
 
+@pytest.mark.slow
 def test_the_search_finds_the_same_start_inside_a_callers_jit():
     gvi = GVI(regression, loss=BetaLoss(0.5))
     outside, inside = (gvi.get_params(init(KEY, *PHONES)) for init in (gvi.init, jax.jit(gvi.init)))
