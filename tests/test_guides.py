@@ -118,3 +118,14 @@ def test_a_guide_that_does_not_suit_a_site_is_refused(law, message):
 @slow
 def test_the_table_in_the_docs_is_the_one_that_the_code_gives():
     assert table() in (Path(__file__).parents[1] / "docs/reference/divergences.md").read_text()
+
+
+def test_a_batched_guide_over_two_sites_keeps_each_in_its_place():
+    def model(y):
+        with numpyro.plate("groups", 3):
+            a, b = numpyro.sample("a", dist.Normal(0, 1)), numpyro.sample("b", dist.Normal(5, 0.5))
+            numpyro.sample("y", dist.Normal(a + b, 1), obs=y)
+
+    y = np.array([4.0, 5, 8])
+    summary = fit(model, y, guide=autoguide.AutoBatchedMultivariateNormal(model, batch_ndim=1)).summary()
+    np.testing.assert_allclose(summary["mean"], np.r_[(y - 5) / 2.25, 5 + (y - 5) / 9], atol=0.03)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import transforms as tf
 
@@ -49,6 +50,13 @@ def gaussian_form(distribution: dist.Distribution, shape: tuple[int, ...]) -> Ga
     return GaussianForm(gaussian, shape, transforms)
 
 
+def _keeps_each_element(transform: tf.Transform) -> bool:
+    # The batched autoguides end in a permutation, which moves nothing unless they join several sites.
+    if isinstance(transform, tf.PermuteTransform) and isinstance(order := transform.permutation, np.ndarray):
+        return np.array_equal(order, np.arange(order.size))
+    return isinstance(transform, tf.IdentityTransform | tf.ReshapeTransform)
+
+
 def _steps(transforms: list[tf.Transform]) -> list[tf.Transform]:
     steps = []
     for transform in transforms:
@@ -56,7 +64,7 @@ def _steps(transforms: list[tf.Transform]) -> list[tf.Transform]:
             steps += _steps([transform.base_transform])
         elif isinstance(transform, tf.ComposeTransform):
             steps += _steps(list(transform.parts))
-        elif not isinstance(transform, tf.IdentityTransform | tf.ReshapeTransform):
+        elif not _keeps_each_element(transform):
             steps.append(transform)
     return steps
 
