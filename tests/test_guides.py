@@ -129,3 +129,12 @@ def test_a_batched_guide_over_two_sites_keeps_each_in_its_place():
     y = np.array([4.0, 5, 8])
     summary = fit(model, y, guide=autoguide.AutoBatchedMultivariateNormal(model, batch_ndim=1)).summary()
     np.testing.assert_allclose(summary["mean"], np.r_[(y - 5) / 2.25, 5 + (y - 5) / 9], atol=0.03)
+
+
+def test_a_batched_guide_over_one_site_is_known_for_a_gaussian():
+    def model():
+        mu = numpyro.sample("mu", dist.Normal(0, 1).expand([3, 2]))
+        numpyro.sample("y", dist.Normal(mu, 1), obs=jnp.ones((3, 2)))
+
+    posterior = fit(model, guide=autoguide.AutoBatchedMultivariateNormal(model, batch_ndim=1))
+    assert posterior.estimators["mu"] == "KL: closed form"
