@@ -253,9 +253,6 @@ class Sampler:
         old, self.metric = self.metric, Whitening.of(flat.noise, flat.gradient, self.frame.top)
         self._standard = self.metric.standard(self.here.noise[others])
         self._settle(flat)
-        # Where the chains began, a cliff may have passed for rounding.
-        if (self.ceiling or 1.0) < self.acceptance:
-            self.ceiling = self._measure_ceiling()
         standard = self.metric.standard(flat.noise).reshape(spots.noise.shape)
         watched = self.metric.dense if len(self.metric.dense) else slice(None)
         memory = _memory(standard)
@@ -271,6 +268,9 @@ class Sampler:
         is_alike = (
             max(shift[watched].max(), shift.mean()) < 1 and max(change[watched].max(), change.mean()) < 0.4
         )
+        # Where the chains were before, a cliff may have passed for rounding.
+        if not is_alike and (self.ceiling or 1.0) < self.acceptance:
+            self.ceiling = self._measure_ceiling()
         self.has_adapted = bool(is_alike and is_sound.all() and growth < 1.6) or self.is_stopped_by_rounding
 
 
